@@ -1,0 +1,1 @@
+"""Metrics, signal fitting and the paper's analysis. Needs torch, not nerfstudio."""

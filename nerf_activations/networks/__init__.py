@@ -1,0 +1,1 @@
+"""Activations, coordinate networks and their optimisers. Needs torch, not nerfstudio."""

@@ -1,0 +1,72 @@
+"""A stack of B-KAN layers that stands wherever a `CoordinateMLP` can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from nerf_activations.networks.bkan import BKANLayer
+from nerf_activations.networks.mlp import skip_layer
+from nerf_activations.networks.optimiser import Group
+
+K = dict(knot=0.3, kout=0.3, wig=0.3, wig1=1.0, kflr=1.0, kolr=0.3)
+
+
+def bound(x: Tensor) -> Tensor:
+    """Normalise each row and squash it into (-1, 1), the range that the knots cover."""
+    if x.shape[-1] > 2:  # narrower rows would keep nothing but a sign
+        x = nn.functional.layer_norm(x, x.shape[-1:])
+    return x.tanh()
+
+
+class BKANNetwork(nn.Module):
+    """`num_layers` B-KAN layers, each followed by `bound`, then a linear output.
+
+    The first layer's sum is added again at the middle layer: B-KAN's form of the skip connection.
+
+    Args:
+        make_layer: Builds a layer from its inputs, its outputs, and whether it is the first.
+        bounded_inputs: Whether the inputs already lie in [-1, 1]. If not, they go through tanh.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        num_layers: int,
+        layer_width: int,
+        make_layer: Callable[[int, int, bool], BKANLayer],
+        bounded_inputs: bool = True,
+    ) -> None:
+        super().__init__()
+        widths = [in_features] + [layer_width] * (num_layers - 1)
+        self.layers = [make_layer(width, layer_width, index == 0) for index, width in enumerate(widths)]
+        self.blocks = nn.ModuleList(self.layers)
+        self.output = nn.Linear(layer_width, out_features)
+        self.bounded_inputs = bounded_inputs
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.output(self.hidden_states(torch.cat(inputs, dim=-1) if inputs[1:] else inputs[0])[-1]).float()
+
+    def hidden_states(self, x: Tensor) -> list[Tensor]:
+        """The output of each block."""
+        first = self.layers[0](x if self.bounded_inputs else x.tanh())
+        states = [bound(first)]
+        for index, layer in enumerate(self.layers[1:], start=1):
+            sums = layer(states[-1])
+            states.append(bound(sums + first if index == skip_layer(len(self.layers)) else sums))
+        return states
+
+    def groups(self) -> list[Group]:
+        """The parameters, for the optimiser. Knots move in units of their own spacing."""
+        groups = [Group([self.output.weight, self.output.bias], K["kolr"], matrix=True)]
+        for layer in self.layers:
+            unit = K["kout"] * layer.weight_unit * (K["kflr"] if layer is self.layers[0] else 1)
+            groups.append(Group([layer.weight], unit, matrix=True))
+            if layer.knots != "fixed":
+                spacing = 2 / max(1, layer.num_nodes - 3)
+                groups.append(Group([layer.shift], K["knot"] * spacing))
+                groups.append(Group([layer.squeeze], K["knot"] * layer.basis.unit / spacing))
+        return groups

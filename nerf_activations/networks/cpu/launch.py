@@ -1,0 +1,110 @@
+"""Compile a vector kernel on first use, and run it on torch's share of the cores."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from nerf_activations.networks.cpu.simd import FLOAT, I64, Index, Pointer, builder, padded, span
+
+
+@dataclass
+class Thread:
+    """One of the threads that run a kernel."""
+
+    index: Index
+    count: Index
+
+    def share(self, rows: Index, tile: int = 1) -> Iterator[Index]:
+        """Loop over the first rows of this thread's tiles. The split is fixed, so sums are reproducible."""
+        tiles = (rows + (tile - 1)) // tile
+        return span(tiles * self.index // self.count * tile, tiles * (self.index + 1) // self.count * tile, tile)
+
+
+class Layout:
+    """Hands out aligned places in one flat buffer."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, words: int) -> int:
+        start, self.size = self.size, self.size + padded(words)
+        return start
+
+
+def use_torch_threads() -> int:
+    """Give Numba as many threads as torch has, and return that number."""
+    wanted = torch.get_num_threads()
+    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(count)
+    if torch.get_num_threads() != wanted:  # Numba's start-up resets the OpenMP pool that the two share
+        torch.set_num_threads(wanted)
+    return count
+
+
+_scratch = threading.local()
+
+
+def scratch(words: int) -> Tensor:
+    """Working memory for each thread of the next launch; reused, since fresh pages cost more than a kernel."""
+    needed = words * torch.get_num_threads()
+    if len(getattr(_scratch, "buffer", ())) < needed:
+        _scratch.buffer = torch.zeros(needed)
+    return _scratch.buffer
+
+
+def launch(kernel: Callable[..., None], plan: Hashable, *arguments: Tensor | int) -> None:
+    """Run `kernel(plan, thread, *arguments)` on each thread; tensors arrive as `Pointer`, integers as `Index`.
+
+    The kernel is compiled once for each `plan`, which holds all that is fixed at compile time.
+    """
+    assert all(isinstance(item, int) or (item.is_cpu and item.is_contiguous()) for item in arguments)
+    compiled = _compile(kernel, plan, tuple(isinstance(item, int) for item in arguments))
+    words = np.array([item if isinstance(item, int) else item.data_ptr() for item in arguments], dtype=np.int64)
+    _run(compiled.address, words.ctypes.data, use_torch_threads())
+
+
+@functools.cache
+def _compile(kernel: Callable[..., None], plan: Hashable, is_integer: tuple[bool, ...]) -> Any:
+    signature = types.void(types.int64, types.int64, types.int64)
+
+    def emit(context: Any, into: ir.IRBuilder, _: Any, values: list[ir.Value]) -> Any:
+        builder.set(into)
+        table = into.inttoptr(values[0], I64.as_pointer())
+        words = [into.load(into.gep(table, [I64(index)])) for index in range(len(is_integer))]
+        arguments = [
+            Index(word) if integer else Pointer(into.inttoptr(word, FLOAT.as_pointer()))
+            for word, integer in zip(words, is_integer, strict=True)
+        ]
+        kernel(plan, Thread(Index(values[1]), Index(values[2])), *arguments)
+        return context.get_dummy_value()
+
+    body = intrinsic(lambda _, table, index, count: (signature, emit))
+    return numba.cfunc(signature)(lambda table, index, count: body(table, index, count))
+
+
+@intrinsic
+def _call(_: Any, address: Any, table: Any, index: Any, count: Any) -> Any:
+    def emit(context: Any, into: ir.IRBuilder, _: Any, values: list[ir.Value]) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * 3)
+        into.call(into.inttoptr(values[0], kind.as_pointer()), values[1:])
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@numba.njit(parallel=True, nogil=True, cache=True)
+def _run(address: int, table: int, count: int) -> None:
+    for index in numba.prange(count):
+        _call(address, table, index, count)

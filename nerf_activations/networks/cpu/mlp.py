@@ -1,0 +1,259 @@
+"""A whole MLP as one kernel forward and one backward: a tile of rows crosses every layer inside the cache."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from nerf_activations.networks.cpu.functions import on_lanes
+from nerf_activations.networks.cpu.launch import Layout, Thread, launch, scratch
+from nerf_activations.networks.cpu.matmul import Packing, Product, matmul, values_per_word
+from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
+from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, register, span, vectors
+
+HIDDEN = -1
+"""The source that is the previous layer. Sources from 0 up are the network's inputs."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a kernel is compiled for."""
+
+    source: str
+    """The traced activation."""
+    num_values: int
+    """How many parameters the activation has."""
+    learnt: bool
+    inputs: tuple[int, ...]
+    """Width of each input; they stand side by side."""
+    coordinates: int
+    """Leading columns of the first input that are multiplied in float32."""
+    layers: tuple[tuple[int, int], ...]
+    """(out, in) of each weight. Inputs come first in a layer that takes both them and the previous layer."""
+    per_word: int
+
+
+@dataclass
+class _Block:
+    """The columns of a layer's weight that multiply one source. Places are (offset, row step)."""
+
+    source: int
+    depth: int
+    forward: tuple[int, int]
+    backward: tuple[int, int]
+    gradient: int
+
+
+@dataclass
+class _Layer:
+    width: int
+    bias: tuple[int, int]
+    bias_gradient: int
+    values_gradient: int
+    exact: tuple[int, int] | None = None
+    blocks: list[_Block] = field(default_factory=list)
+
+
+@functools.cache
+class _Plan:
+    """The places of weights, gradients and working memory for one `Shape`."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.floats, self.forward, self.backward = Packing(1), Packing(shape.per_word), Packing(shape.per_word)
+        self.gradients = Layout()
+        self.sizes = [size for rows, columns in shape.layers for size in (rows * columns, rows)]
+        self.gradient_places = torch.empty(1 + sum(self.sizes), dtype=torch.int32)
+        indices = torch.arange(1, 1 + sum(self.sizes)).split(self.sizes)
+        self.layers = [
+            self._place(index, indices[2 * index].view(size), indices[2 * index + 1])
+            for index, size in enumerate(shape.layers)
+        ]
+        self.gradient_places = self.gradient_places[1:]
+        self.width = self.layers[0].width
+        self.step = pitch(max(*shape.inputs, *(layer.width for layer in self.layers)))
+        self.saved_per_row = (len(self.layers) - 1) * self.width
+        self.num_tiles = 6 + 2 * len(shape.inputs)
+        self.scratch_words = self.num_tiles * TILE * self.step
+
+    def _place(self, index: int, weight: Tensor, bias: Tensor) -> _Layer:
+        shape, (rows, columns) = self.shape, weight.shape
+        width = padded(rows)
+        # Padding repeats the last unit, so that the activation only ever sees inputs that a real unit gives it.
+        units = torch.arange(width).clamp(max=rows - 1)
+        bias_place = self.floats.add(bias[None, units])
+        layer = _Layer(width, bias_place, self.gradients.take(width), self.gradients.take(shape.num_values * LANES))
+        self.gradient_places[bias] = layer.bias_gradient + torch.arange(rows).int()
+        sources = {HIDDEN: shape.layers[index - 1][0]} if index else {}
+        if columns > sum(sources.values()):
+            sources = {**dict(enumerate(shape.inputs)), **sources}
+        for source, part in zip(sources, weight.T.split(list(sources.values())), strict=True):
+            depth = len(part)
+            forward = part[:, units]
+            if source == 0 and shape.coordinates:
+                layer.exact = self.floats.add(forward[: shape.coordinates])
+                forward[: shape.coordinates] = 0
+            gradient = self.gradients.take(padded(depth, 8) * width)
+            self.gradient_places[part] = (gradient + torch.arange(depth)[:, None] * width + torch.arange(rows)).int()
+            layer.blocks.append(_Block(source, depth, self.forward.add(forward), self.backward.add(part.T), gradient))
+        return layer
+
+    def saved_tile(self, saved: Pointer, first: Index, layer: int) -> Operand:
+        return Operand(saved + first * self.saved_per_row + layer * TILE * self.width, self.width)
+
+    def values(self, values: Pointer, layer: int) -> list[Lanes]:
+        return [(values + layer * self.shape.num_values + index).splat() for index in range(self.shape.num_values)]
+
+
+def _forward(
+    settings: tuple[Any, bool], thread: Thread, rows: Index, memory: Pointer, floats: Pointer, weights: Pointer,
+    values: Pointer, saved: Pointer, out: Pointer, *inputs: Pointer,
+) -> None:  # fmt: skip
+    plan, save = settings
+    shape, per_word, formula = plan.shape, plan.shape.per_word, on_lanes(plan.shape.source)
+    exact, sums, *sources = Operand.tiles(memory, thread, plan.num_tiles, plan.step)
+    for first in thread.share(rows, TILE):
+        for row in span(0, TILE):
+            real_row = (first + row).at_most(rows - 1)
+            exact.at(row).store((inputs[0] + real_row * shape.inputs[0]).load(shape.coordinates))
+            for tile, data, width in zip(sources, inputs, shape.inputs, strict=False):
+                for column, count in vectors(width):
+                    tile.store_left(row, column, (data + real_row * width + column).load(count), per_word)
+        for index, layer in enumerate(plan.layers):
+            last = layer is plan.layers[-1]
+            products = [Product(exact, Operand.placed(floats, layer.exact), shape.coordinates, 1)] if layer.exact else []
+            for block in layer.blocks:
+                if block.source != 0 or block.depth > shape.coordinates:
+                    right = Operand.placed(weights, block.forward)
+                    products.append(Product(sources[block.source], right, block.depth, per_word))
+            before = plan.saved_tile(saved, first, index) if save and not last else sums
+            matmul(before, TILE, layer.width, products, Operand(floats + layer.bias[0], 0))
+            if not last:
+                parameters = plan.values(values, index)
+                for row in span(0, TILE):
+                    for column in span(0, layer.width, LANES):
+                        after = formula(before.at(row, column).load(), *parameters)[0]
+                        sources[HIDDEN].store_left(row, column, after, per_word)
+        sums.copy_out(out, first, rows, shape.layers[-1][0])
+
+
+def _backward(
+    settings: tuple[Any, tuple[bool, ...]], thread: Thread, rows: Index, memory: Pointer, weights: Pointer,
+    values: Pointer, saved: Pointer, out_gradient: Pointer, gradients: Pointer, *tensors: Pointer,
+) -> None:  # fmt: skip
+    """`tensors` are the inputs, then their gradients. A delta is the gradient at a layer's weighted sums."""
+    plan, wanted = settings
+    shape, per_word, formula = plan.shape, plan.shape.per_word, on_lanes(plan.shape.source)
+    num_inputs, out_width = len(shape.inputs), shape.layers[-1][0]
+    left, right, next_left, next_right, *tiles = Operand.tiles(memory, thread, plan.num_tiles, plan.step)
+    sources, source_gradients = tiles[: num_inputs + 1], tiles[num_inputs + 1 :]
+    gradients = gradients + thread.index * plan.gradients.size
+
+    def store_deltas(layer: _Layer, row: Index, column: Index | int, deltas: list[Lanes]) -> None:
+        store_both(next_left, next_right, row, column, deltas)
+        (gradients + layer.bias_gradient + column).add(sum(deltas[1:], deltas[0]))
+
+    for first in thread.share(rows, TILE):
+        for tile, data, width in zip(sources, tensors, shape.inputs, strict=False):
+            for row, column, loaded in word_rows(data, first, rows, width, per_word, repeat=True):
+                tile.store_right(row, column, loaded)
+        for row, column, loaded in word_rows(out_gradient, first, rows, out_width, per_word, repeat=False):
+            store_deltas(plan.layers[-1], row, column, loaded)
+        begun: set[int] = set()
+        for index, layer in reversed(list(enumerate(plan.layers))):
+            left, right, next_left, next_right = next_left, next_right, left, right
+            for block in layer.blocks:
+                if block.source == HIDDEN or wanted[block.source]:
+                    into = source_gradients[block.source]
+                    product = Product(left, Operand.placed(weights, block.backward), shape.layers[index][0], per_word)
+                    matmul(into, TILE, padded(block.depth), [product], into if block.source in begun else None)
+                    begun |= {block.source} - {HIDDEN}
+            if index:
+                earlier, before = plan.layers[index - 1], plan.saved_tile(saved, first, index - 1)
+                parameters = plan.values(values, index - 1)
+                totals = [register(0) for _ in parameters if shape.learnt]
+                for row in span(0, TILE, per_word):
+                    for column in span(0, plan.width, LANES):
+                        results = [formula(before.at(row + each, column).load(), *parameters) for each in range(per_word)]
+                        arriving = [source_gradients[HIDDEN].at(row + each, column).load() for each in range(per_word)]
+                        pairs = list(zip(results, arriving, strict=True))
+                        sources[HIDDEN].store_right(row, column, [result[0] for result in results])
+                        store_deltas(earlier, row, column, [result[1] * gradient for result, gradient in pairs])
+                        for number, total in enumerate(totals):
+                            for result, gradient in pairs:
+                                total.add(result[2 + number] * gradient)
+                for number, total in enumerate(totals):
+                    (gradients + earlier.values_gradient + number * LANES).add(total.load())
+            for block in layer.blocks:
+                into = Operand(gradients + block.gradient, layer.width)
+                product = Product(sources[block.source].transposed, right, TILE, per_word)
+                matmul(into, padded(block.depth, 8), layer.width, [product], into)
+        for index in begun:
+            source_gradients[index].copy_out(tensors[num_inputs + index], first, rows, shape.inputs[index])
+
+
+_spare: list[Tensor] = []
+
+
+def _borrow(words: int, owner: object) -> Tensor:
+    """A buffer that comes back for reuse once `owner` is gone: fresh pages cost as much as the layers do."""
+    buffer = _spare.pop() if _spare else torch.empty(0)
+    if len(buffer) < words:
+        buffer = torch.empty(words + words // 8)
+    weakref.finalize(owner, _spare.append, buffer)
+    return buffer
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Any, save: bool, values: Tensor, *tensors: Tensor) -> Tensor:
+        inputs, parameters = tensors[: len(plan.shape.inputs)], tensors[len(plan.shape.inputs) :]
+        rows = len(inputs[0])
+        flat = torch.cat([torch.zeros(1), *(parameter.reshape(-1) for parameter in parameters)])
+        saved = _borrow(padded(rows, TILE) * plan.saved_per_row, ctx) if save else flat
+        out = torch.empty(rows, plan.shape.layers[-1][0])
+        weights = plan.floats(flat), plan.forward(flat)
+        launch(_forward, (plan, save), rows, scratch(plan.scratch_words), *weights, values, saved, out, *inputs)
+        ctx.plan, ctx.flat, ctx.saved = plan, flat, saved
+        ctx.save_for_backward(values, *inputs)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        plan, (values, *inputs) = ctx.plan, ctx.saved_tensors
+        wanted = ctx.needs_input_grad[3 : 3 + len(inputs)]
+        input_gradients = [torch.empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
+        by_thread = torch.zeros(torch.get_num_threads(), plan.gradients.size)
+        launch(
+            _backward, (plan, wanted), len(out_gradient), scratch(plan.scratch_words), plan.backward(ctx.flat), values,
+            ctx.saved, out_gradient.contiguous(), by_thread, *inputs, *input_gradients,
+        )  # fmt: skip
+        total = by_thread.sum(0)
+        pieces = list(total.index_select(0, plan.gradient_places).split(plan.sizes))
+        pieces[::2] = [piece.view(size) for piece, size in zip(pieces[::2], plan.shape.layers, strict=True)]
+        values_gradient = None
+        if ctx.needs_input_grad[2]:
+            lanes = [total[layer.values_gradient :][: values.shape[1] * LANES] for layer in plan.layers[:-1]]
+            values_gradient = torch.stack(lanes).view(*values.shape, LANES).sum(-1)
+        input_results = [gradient if want else None for gradient, want in zip(input_gradients, wanted, strict=True)]
+        return None, None, values_gradient, *input_results, *pieces
+
+
+def fused_mlp(source: str, coordinates: int, values: Tensor, parameters: list[Tensor], *inputs: Tensor) -> Tensor:
+    """The MLP of `parameters` (weight, bias, weight, ...) on 2-D float32 inputs that stand side by side.
+
+    `values` holds each hidden layer's activation parameters, in a row.
+    """
+    widths = tuple(x.shape[1] for x in inputs)
+    layers = tuple((weight.shape[0], weight.shape[1]) for weight in parameters[::2])
+    exact = min(coordinates, widths[0], LANES)
+    plan = _Plan(Shape(source, values.shape[1], values.requires_grad, widths, exact, layers, values_per_word()))
+    tensors = [x.contiguous() for x in (values, *inputs)]
+    return _Fused.apply(plan, torch.is_grad_enabled(), *tensors, *parameters)

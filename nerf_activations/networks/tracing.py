@@ -1,0 +1,132 @@
+"""Turn an activation's torch formula into scalar code, so that kernels need no second copy of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nerf_activations.networks.activations import Activation
+
+PRIMITIVES = ("exp", "log", "sin", "cos", "sqrt", "floor", "abs", "maximum", "minimum", "where")
+"""The functions that traced code calls. Each kind of kernel supplies its own."""
+
+_TEMPLATES = {
+    **{name: name + "({0})" for name in PRIMITIVES[:7]},
+    **{name: name + "({0}, {1})" for name in ("maximum", "minimum")},
+    **dict.fromkeys(("alias", "clone", "detach", "lift_fresh_copy", "scalar_tensor"), "{0}"),
+    **{"add": "{0} + {1}", "sub": "{0} - {1}", "rsub": "{1} - {0}", "mul": "{0} * {1}", "div": "{0} / {1}"},
+    **{"lt": "{0} < {1}", "le": "{0} <= {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}"},
+    **{"eq": "{0} == {1}", "ne": "{0} != {1}", "logical_not": "~{0}", "bitwise_not": "~{0}"},
+    **{"logical_and": "{0} & {1}", "bitwise_and": "{0} & {1}", "logical_or": "{0} | {1}", "bitwise_or": "{0} | {1}"},
+    "where": "where({0}, {1}, {2})",
+    "full_like": "{1}",
+    "full": "{1}",
+    "neg": "-{0}",
+    "reciprocal": "1.0 / {0}",
+    "rsqrt": "1.0 / sqrt({0})",
+    "relu": "maximum({0}, 0.0)",
+    "sign": "where({0} > 0.0, 1.0, where({0} < 0.0, -1.0, 0.0))",
+    "sigmoid": "1.0 / (1.0 + exp(-{0}))",
+    "tanh": "1.0 - 2.0 / (1.0 + exp(2.0 * {0}))",
+    "cosh": "0.5 * (exp({0}) + exp(-{0}))",
+    "sinh": "0.5 * (exp({0}) - exp(-{0}))",
+    "log1p": "log(1.0 + {0})",
+    "expm1": "exp({0}) - 1.0",
+}
+
+
+class _Unsupported(Exception):
+    """The formula uses an operation that has no scalar form here."""
+
+
+@functools.cache
+def scalar_source(activation: Activation) -> str | None:
+    """Python source of `formula(x, p0, ...)`, or None if the formula cannot be traced.
+
+    The function returns the value, its derivative by `x`, and its derivative by each parameter. It uses
+    arithmetic, comparisons and `PRIMITIVES` alone. Compilers drop whichever results a kernel leaves unused.
+    """
+    from torch._decomp import core_aten_decompositions
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def with_derivatives(*inputs: Tensor) -> tuple[Tensor, ...]:
+        value = activation(*inputs)
+        return value, *torch.autograd.grad(value, inputs, torch.ones_like(value), materialize_grads=True)
+
+    inputs = [torch.full((2,), value, requires_grad=True) for value in (0.5, *activation.defaults.values())]
+    try:
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            return _emit(make_fx(with_derivatives, core_aten_decompositions())(*inputs).graph)
+    except (_Unsupported, RuntimeError):  # make_fx raises RuntimeError on a branch that depends on the data
+        return None
+
+
+def _emit(graph: torch.fx.Graph) -> str:
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    names = {node: f"p{index - 1}" if index else "x" for index, node in enumerate(inputs)}
+    lines = [f"def formula({', '.join(names.values())}):"]
+    varying = {inputs[0]}
+
+    def show(argument: Any) -> str:
+        if isinstance(argument, torch.fx.Node):
+            return names[argument]
+        if isinstance(argument, int | float) and not math.isfinite(argument):
+            raise _Unsupported
+        return f"({float(argument)!r})" if isinstance(argument, int | float) else ""
+
+    for node in graph.nodes:
+        if node.op == "output":
+            lines.append(f"    return {', '.join(map(show, node.args[0]))}")
+        elif node.op != "placeholder":
+            if varying.intersection(node.all_input_nodes):
+                varying.add(node)
+            names[node] = f"t{len(names)}"
+            lines.append(f"    {names[node]} = {_expression(node, show, varying)}")
+    return "\n".join(lines) + "\n"
+
+
+def _expression(node: Any, show: Callable[[Any], str], varying: set[torch.fx.Node]) -> str:
+    if node.op == "get_attr":
+        constant = getattr(node.graph.owning_module, node.target)
+        if constant.numel() != 1:
+            raise _Unsupported
+        return show(constant.item())
+    name = str(node.target).split(".")[1]
+    if node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("rounding_mode") is not None:
+        raise _Unsupported
+    arguments = [show(argument) for argument in node.args]
+    for index, argument in enumerate(node.args):
+        if name in ("add", "sub", "rsub", "mul", "div", "_to_copy") and _is_bool(argument):
+            arguments[index] = f"where({arguments[index]}, 1.0, 0.0)"
+    if name == "_to_copy" and node.meta["val"].dtype == torch.float32:
+        return arguments[0]
+    if name == "div" and node.args[1] not in varying:  # the reciprocal then moves out of the kernel's loop
+        return f"{arguments[0]} * (1.0 / {arguments[1]})"
+    if name == "pow":
+        return _power(arguments[0], arguments[1], node.args[1])
+    if name == "clamp":
+        for function, bound in zip(("maximum", "minimum"), arguments[1:], strict=False):
+            arguments[0] = f"{function}({arguments[0]}, {bound})" if bound else arguments[0]
+        return arguments[0]
+    if name not in _TEMPLATES or (name.startswith("logical") and not all(map(_is_bool, node.args))):
+        raise _Unsupported
+    return _TEMPLATES[name].format(*arguments)
+
+
+def _is_bool(argument: Any) -> bool:
+    return isinstance(argument, torch.fx.Node) and getattr(argument.meta.get("val"), "dtype", None) == torch.bool
+
+
+def _power(base: str, shown: str, exponent: Any) -> str:
+    if isinstance(exponent, int | float) and 2 * exponent == int(2 * exponent) and abs(exponent) <= 16:
+        whole, half = divmod(int(abs(2 * exponent)), 2)
+        product = " * ".join([base] * whole + [f"sqrt({base})"] * half) or "1.0"
+        return product if exponent >= 0 else f"1.0 / ({product})"
+    # A negative base has a real power only for a whole exponent, whose parity gives the sign.
+    sign = f"where({base} < 0.0, cos({math.pi} * {shown}), 1.0)"
+    return f"{sign} * exp({shown} * log(maximum(abs({base}), 1e-37)))"

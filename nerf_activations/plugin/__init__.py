@@ -1,0 +1,1 @@
+"""The nerfstudio plugin. Saved runs name the config classes here by path, so those never move."""

@@ -1,0 +1,31 @@
+"""What nerfstudio's commands know but do not pass on. This is the only place that reads their frames."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+
+def _local(function: str, file: str, name: str) -> Any:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_name == function and Path(code.co_filename).parts[-2:] == Path(file).parts:
+            return frame.f_locals.get(name)
+    return None
+
+
+def evaluated_config_path() -> Path | None:
+    """The `config.yml` that `ns-eval`, `ns-viewer`, `ns-render` or `ns-export` is opening."""
+    return _local("eval_setup", "utils/eval_utils.py", "config_path")
+
+
+def trained_config_path() -> Path | None:
+    """The `config.yml` that `ns-train --load-config` is opening."""
+    return getattr(_local("main", "scripts/train.py", "config"), "load_config", None)
+
+
+def requested_outputs() -> list[str]:
+    """The outputs named to `ns-render`, if that is the running command."""
+    return getattr(_local("main", "scripts/render.py", "self"), "rendered_output_names", None) or []

@@ -1,0 +1,163 @@
+"""Batches of training rays."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+from nerfstudio.cameras.rays import RayBundle
+from nerfstudio.data.datamanagers.base_datamanager import VanillaDataManager, VanillaDataManagerConfig
+from nerfstudio.data.dataparsers.base_dataparser import DataParserConfig
+from nerfstudio.data.dataparsers.blender_dataparser import BlenderDataParserConfig
+from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
+from nerfstudio.data.pixel_samplers import PixelSamplerConfig
+from nerfstudio.data.utils.dataloaders import FixedIndicesEvalDataloader, RandIndicesEvalDataloader
+from torch import Tensor
+from tyro.conf import OmitSubcommandPrefixes, Suppress
+from tyro.extras import subcommand_type_from_defaults
+
+from nerf_activations.errors import UserError, check_range
+from nerf_activations.plugin.dataparser import SceneParser, SceneParserConfig
+from nerf_activations.plugin.dataset import PixelTable, SceneDataset
+from nerf_activations.rendering.pixels import ErrorMap
+
+
+@dataclass
+class NoParserConfig:
+    """Read the data by what it holds."""
+
+
+if TYPE_CHECKING:
+    TrailingParser = NoParserConfig | DataParserConfig
+else:
+    _CHOICES = {
+        "auto": NoParserConfig(),
+        "blender-data": BlenderDataParserConfig(),
+        "nerfstudio-data": NerfstudioDataParserConfig(),
+    }
+    TrailingParser = OmitSubcommandPrefixes[subcommand_type_from_defaults(_CHOICES, prefix_names=False)]
+
+
+@dataclass
+class SceneDataManagerConfig(VanillaDataManagerConfig):
+    """All training images stay in memory, as bytes."""
+
+    _target: type = field(default_factory=lambda: SceneDataManager)
+    dataparser: SceneParserConfig = field(default_factory=SceneParserConfig)  # type: ignore[assignment]
+    trailing_parser: TrailingParser = field(default_factory=NoParserConfig)
+    """A trailing blender-data or nerfstudio-data is accepted, and its options apply to our parser."""
+    train_num_rays_per_batch: int | None = None  # type: ignore[assignment]
+    """A fixed number of rays a step. By default as many as fill --pipeline.model.samples-per-step."""
+    draw_by_error: bool = True
+    """Draw pixels more often where the error is high."""
+    masks_on_gpu: Suppress[bool] = False
+    images_on_gpu: Suppress[bool] = False
+    train_num_images_to_sample_from: Suppress[int] = -1
+    train_num_times_to_repeat_images: Suppress[int] = -1
+    eval_num_images_to_sample_from: Suppress[int] = -1
+    eval_num_times_to_repeat_images: Suppress[int] = -1
+    eval_image_indices: Suppress[tuple[int, ...] | None] = None
+    eval_num_rays_per_batch: int = 16384
+    """Rays, spread over the val views, on which PSNR is followed during training."""
+    camera_res_scale_factor: Suppress[float] = 1.0
+    patch_size: Suppress[int] = 1
+    pixel_sampler: Suppress[PixelSamplerConfig] = field(default_factory=PixelSamplerConfig)
+
+    def resolve(self) -> None:
+        """Gather the parser's options from wherever they were given, and make the data's path absolute."""
+        ours, trailing = self.dataparser, self.trailing_parser
+        given = [("data", self.data)] if self.data else []
+        for option in fields(trailing):
+            if (value := getattr(trailing, option.name)) != getattr(type(trailing)(), option.name):
+                given.append((option.name, value))
+        for name, value in given:
+            flag, unset = name.replace("_", "-"), getattr(SceneParserConfig(), name, None)
+            if name not in _PARSER_OPTIONS or value is None:
+                raise UserError(f"these methods do not support the parser option --{flag} {value}")
+            if getattr(ours, name) not in (unset, value):
+                raise UserError(f"{flag} is given twice, as {getattr(ours, name)} and as {value}")
+            setattr(ours, name, value)
+        if not self.data and ours.data == SceneParserConfig().data:
+            raise UserError("no data: give --data DIR")
+        self.trailing_parser = NoParserConfig()
+        self.data = ours.data = ours.data.expanduser().resolve()
+        ours.check()
+        check_range("eval-num-rays-per-batch", self.eval_num_rays_per_batch, 1)
+        if self.train_num_rays_per_batch is not None:
+            check_range("train-num-rays-per-batch", self.train_num_rays_per_batch, 1)
+
+
+_PARSER_OPTIONS = {option.name for option in fields(SceneParserConfig)} - {
+    "scene_scale", "depth_unit_scale_factor", "mask_color", "load_3D_points",
+}  # fmt: skip
+
+
+class SceneDataManager(VanillaDataManager):
+    """Images are read when rays are first asked for, so that evaluating a run never loads the training set."""
+
+    config: SceneDataManagerConfig
+    dataparser: SceneParser
+    train_dataset: SceneDataset
+    eval_dataset: SceneDataset
+
+    def create_train_dataset(self) -> SceneDataset:
+        return SceneDataset(self.train_dataparser_outputs)
+
+    def create_eval_dataset(self) -> SceneDataset:
+        return SceneDataset(self.dataparser.get_dataparser_outputs(split=self.test_split))
+
+    def setup_train(self) -> None:
+        # The stock exporters set the batch size on this object; the draw itself is `error_map`'s.
+        rays = self.config.train_num_rays_per_batch or 256
+        self.train_pixel_sampler = PixelSamplerConfig().setup(num_rays_per_batch=rays)
+
+    def setup_eval(self) -> None:
+        self.fixed_indices_eval_dataloader = FixedIndicesEvalDataloader(self.eval_dataset, device=self.device)
+        self.eval_dataloader = RandIndicesEvalDataloader(self.eval_dataset, device=self.device)
+
+    def set_train_rays_per_batch(self, count: int) -> None:
+        assert self.train_pixel_sampler is not None
+        self.train_pixel_sampler.set_num_rays_per_batch(self.config.train_num_rays_per_batch or count)
+
+    def foreground(self, rgba: Tensor) -> Tensor:
+        """Which of these pixels may show the object."""
+        if self.dataparser.kind == "masked":
+            return rgba[..., 3] > 0
+        if self.dataparser.kind == "capture":
+            return torch.ones_like(rgba[..., 3], dtype=torch.bool)
+        background = torch.tensor(self.dataparser.background, device=rgba.device) * 255
+        return (rgba[..., :3] - background).abs().amax(-1) > 3.5
+
+    @functools.cached_property
+    def pixels(self) -> PixelTable:
+        return PixelTable(self.train_dataset, torch.device(self.device))
+
+    @functools.cached_property
+    def error_map(self) -> ErrorMap:
+        interest = torch.cat([self.foreground(chunk) for chunk in self.pixels.rgba.split(1 << 20)])
+        return ErrorMap(interest, self.config.draw_by_error)
+
+    @functools.cached_property
+    def _eval_batch(self) -> tuple[RayBundle, dict[str, Any]]:
+        frames = self.dataparser.splits.frames[self.test_split]
+        views = SceneDataset(self.dataparser.outputs_for(frames[:: -(-len(frames) // 10)]))
+        table, count = PixelTable(views, torch.device(self.device)), self.config.eval_num_rays_per_batch
+        noise = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        pixels = ((torch.arange(count) + noise) * (len(table.rgba) / count)).long().to(self.device)
+        return _batch(table, pixels, torch.ones(count, device=self.device))
+
+    def next_train(self, step: int) -> tuple[RayBundle, dict[str, Any]]:
+        return _batch(self.pixels, *self.error_map.draw(self.get_train_rays_per_batch()))
+
+    def next_eval(self, step: int) -> tuple[RayBundle, dict[str, Any]]:
+        """The same rays each time, so that a change in their PSNR is a change in the field."""
+        return self._eval_batch
+
+
+def _batch(table: PixelTable, pixels: Tensor, chances: Tensor) -> tuple[RayBundle, dict[str, Any]]:
+    origins, directions = table.rays(pixels)
+    valid = torch.ones_like(chances) if table.valid is None else table.valid[pixels].float()
+    batch = {"rgba": table.rgba.index_select(0, pixels), "pixels": pixels, "chances": chances, "valid": valid}
+    return RayBundle(origins, directions, pixel_area=origins.new_ones(len(pixels), 1)), batch

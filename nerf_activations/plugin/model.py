@@ -1,0 +1,234 @@
+"""The one nerfstudio model behind every method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from nerfstudio.cameras.cameras import Cameras
+from nerfstudio.cameras.rays import RayBundle
+from nerfstudio.data.scene_box import OrientedBox
+from nerfstudio.model_components import renderers
+from nerfstudio.models.base_model import Model
+from nerfstudio.utils import colormaps
+from torch import Tensor, nn
+
+from nerf_activations.analysis.metrics import score_images
+from nerf_activations.analysis.perceptual import lpips
+from nerf_activations.analysis.smoothness import lipschitz_bound
+from nerf_activations.networks.bkan import BKANLayer
+from nerf_activations.networks.optimiser import Group
+from nerf_activations.plugin.callers import requested_outputs
+from nerf_activations.plugin.hash_grid import HashGrid, check_available
+from nerf_activations.plugin.rays import is_central, lenses, local_directions
+from nerf_activations.plugin.samplers import HierarchicalSampler, OccupancySampler, ProposalSampler, Rendering, Sampler
+from nerf_activations.plugin.viewer import SceneView
+from nerf_activations.rendering.compositing import accumulate
+from nerf_activations.rendering.field import RadianceField
+from nerf_activations.rendering.marching import Rays
+from nerf_activations.rendering.pixels import K as PK
+
+if TYPE_CHECKING:
+    from nerf_activations.plugin.model_config import ActivationModelConfig
+    from nerf_activations.plugin.scene import Scene
+
+ON_REQUEST = {"normals": 3, "lipschitz": 1}
+"""Outputs that cost more than the picture does, and their channels."""
+K = dict(aw=0.1, mid=1.0, huber=0.0)
+_SAMPLES_PER_CHUNK = 1 << 19
+
+
+class ActivationModel(Model):
+    """Takes rays in the user's coordinates. Inside, the scene's box is centred and its longest side is 2."""
+
+    config: ActivationModelConfig
+    box: Tensor
+    background: Tensor
+    home: Tensor
+    """The position of a training camera, the direction that is up, and a point that the camera looks at."""
+
+    def populate_modules(self) -> None:
+        config = self.config
+        assert config.hash_implementation is not None
+        if config.encoding == "hash" or config.sampler == "proposal":
+            check_available(config.hash_implementation)
+        self.field = self._new_field()
+        self.sampler: Sampler
+        if config.sampler == "hierarchical":
+            self.sampler = HierarchicalSampler(self._new_field())
+        elif config.sampler == "proposal":
+            self.sampler = ProposalSampler(config.hash_implementation)
+        else:
+            self.sampler = OccupancySampler(config.kernels)
+        self.register_buffer("box", torch.tensor([[-1.0] * 3, [1.0] * 3]))
+        self.register_buffer("home", torch.eye(3))
+        self.register_buffer("background", torch.ones(3), persistent=False)
+        self.has_alpha = False
+        """Whether the images say how opaque each ray is."""
+        self.sample_budget: int | None = None
+        self.view = SceneView(self._home_view)
+
+    def _new_field(self) -> RadianceField:
+        config, hash_grid = self.config, None
+        if config.encoding == "hash":
+            assert config.num_frequencies is not None and config.hash_implementation is not None
+            hash_grid = HashGrid(4 << config.num_frequencies, config.hash_log2_size, config.hash_implementation)
+        return RadianceField(config, hash_grid)
+
+    def place(self, scene: Scene, poses: Tensor) -> None:
+        """Fit a new model to the training data."""
+        self.box.copy_(scene.box)
+        up = nn.functional.normalize(poses[:, :, 1].mean(0), dim=0)
+        # Of the cameras, start from one that looks down at about 25°.
+        pose = poses[(poses[:, :, 2] @ up - 0.42).abs().argmin()]
+        self.home.copy_(torch.stack([pose[:, 3], up, pose[:, 3] - pose[:, 2] / float(self.scale)]))
+        if isinstance(self.sampler, OccupancySampler):
+            assert self.config.grid_resolution is not None
+            self.sampler.grid.fit(scene.box, self.config.grid_resolution, scene.silhouettes)
+        elif isinstance(self.sampler, HierarchicalSampler):
+            self.sampler.half_size.copy_((self.box[1] - self.box[0]) / 2 * self.scale)
+
+    @property
+    def scale(self) -> Tensor:
+        """The field's lengths over the user's."""
+        return 2 / (self.box[1] - self.box[0]).max()
+
+    def _home_view(self) -> tuple[Tensor, Tensor, Tensor, float | None]:
+        if isinstance(self.sampler, ProposalSampler):
+            return self.home[2], self.home[0], self.home[1], None
+        return self.box.mean(0), self.home[0], self.home[1], float((self.box[1] - self.box[0]).norm() / 2)
+
+    def groups(self) -> list[Group]:
+        return self.field.groups() + self.sampler.groups()
+
+    def get_param_groups(self) -> dict[str, list[nn.Parameter]]:
+        return {"fields": list(self.parameters())}
+
+    def extend_grids(self, progress: float) -> bool:
+        """Grow the B-KAN layers, if the time has come. Returns whether parameters were replaced."""
+        nodes = self.config.extend_to_nodes
+        if nodes is None or progress < self.config.extend_at:
+            return False
+        small = [layer for layer in self.modules() if isinstance(layer, BKANLayer) and layer.num_nodes < nodes]
+        for layer in small:
+            layer.extend_grid(nodes)
+        return bool(small)
+
+    def render(self, bundle: RayBundle) -> Rendering:
+        return self._render(bundle.origins, bundle.directions, bundle.nears, bundle.fars)
+
+    def _render(self, origins: Tensor, directions: Tensor, nears: Tensor | None, fars: Tensor | None) -> Rendering:
+        scale, count = self.scale, len(origins)
+        rays = Rays(
+            (origins.float() - self.box.mean(0)) * scale,
+            directions.float(),
+            scale.new_zeros(count) if nears is None else nears[:, 0].float() * scale,
+            scale.new_full((count,), 1e10) if fars is None else fars[:, 0].float() * scale,
+        )
+        return self.sampler(self.field, rays, self.sample_budget if self.training else None, self.config.gradient_share)
+
+    def errors(self, sums: Tensor, rgba: Tensor) -> tuple[Tensor, Tensor]:
+        """Each ray's squared error as it is scored, and its loss, which also counts any known opacity."""
+        truth = rgba[: len(sums)] / 255
+        colour, opacity = sums[:, :3] - truth[:, :3] * truth[:, 3:], sums[:, 3:4] - truth[:, 3:]
+        scored = (colour - opacity * self.background).square().mean(1)
+        return scored, scored + K["aw"] * opacity[:, 0].square() if self.has_alpha else scored
+
+    def get_loss_dict(self, outputs: Any, batch: Any, metrics_dict: Any = None) -> dict[str, Tensor]:
+        """`outputs` is a `Rendering`. Each ray's errors go into `metrics_dict`."""
+        count = len(outputs.sums)
+        # The draw favours large errors. Weighting undoes a part of that, and leaves the rest as emphasis.
+        weights = batch["valid"][:count] * batch["chances"][:count] ** -PK["beta"]
+        weights = weights / weights.sum().clamp(min=1e-12)
+        scored, loss = self.errors(outputs.sums, batch["rgba"])
+        if metrics_dict is not None:
+            metrics_dict.update(scored=scored.detach(), loss=loss.detach() * batch["valid"][:count])
+        if K["huber"]:
+            loss = (loss + K["huber"] ** 2).sqrt()
+        losses = {"rgb_loss": loss @ weights, **outputs.losses}
+        if outputs.coarse_sums is not None:
+            losses["rgb_loss_coarse"] = self.errors(outputs.coarse_sums, batch["rgba"])[1] @ weights
+        return losses
+
+    def get_outputs(self, ray_bundle: RayBundle) -> dict[str, Any]:  # type: ignore[override]
+        """Exporters call the model directly, and want normals."""
+        return self._outputs(self.render(ray_bundle), ray_bundle.origins, () if self.training else ["normals"])
+
+    def _outputs(self, rendering: Rendering, origins: Tensor, extras: Iterable[str]) -> dict[str, Tensor]:
+        colour, opacity, distance = rendering.sums.split([3, 1, 1], dim=1)
+        override = renderers.BACKGROUND_COLOR_OVERRIDE
+        # A ray that meets nothing ends behind the box, where the viewer and TSDF fusion expect it.
+        far = (origins[: len(colour)] - self.box.mean(0)).norm(dim=1, keepdim=True) + (self.box[1] - self.box[0]).norm()
+        outputs = {
+            "rgb": (colour + (1 - opacity) * (self.background if override is None else override)).clamp(0, 1),
+            "accumulation": opacity,
+            "depth": torch.where(opacity > 0.5, distance / opacity.clamp(min=0.5) / self.scale, far),
+        }
+        if "normals" in extras:
+            outputs["normals"] = nn.functional.normalize(_blend(rendering, self.field.normals), dim=1) / 2 + 0.5
+        if "lipschitz" in extras:
+            bound = _blend(rendering, lambda points: lipschitz_bound(self.field.hidden_states, points)[:, None])
+            outputs["lipschitz"] = bound * self.scale
+        return outputs
+
+    @torch.no_grad()
+    def get_outputs_for_camera(self, camera: Cameras, obb_box: OrientedBox | None = None) -> dict[str, Tensor]:
+        lens = lenses(camera)[0]
+        if obb_box is not None or not is_central(lens):
+            return super().get_outputs_for_camera(camera, obb_box)
+        pose = camera.camera_to_worlds.reshape(-1, 3, 4)[0].float().to(self.device)
+        directions = nn.functional.normalize(local_directions(lens, self.device) @ pose[:, :3].T, dim=1)
+        return self._image((int(lens[1]), int(lens[0])), camera.device, pose[:, 3].expand_as(directions), directions)
+
+    @torch.no_grad()
+    def get_outputs_for_camera_ray_bundle(self, camera_ray_bundle: RayBundle) -> dict[str, Tensor]:
+        flat = camera_ray_bundle.flatten()
+        device = flat.origins.device
+        return self._image(camera_ray_bundle.shape, device, flat.origins, flat.directions, flat.nears, flat.fars)
+
+    def _image(self, shape: Iterable[int], device: torch.device, *columns: Tensor | None) -> dict[str, Tensor]:
+        requested = [*requested_outputs(), *self.view.shown_outputs()]
+        extras = {name.removeprefix("raw-") for name in requested}
+        parts = []
+        for rows in self.chunks(torch.Size(shape).numel()):
+            origins, directions, nears, fars = (x if x is None else x[rows].to(self.device) for x in (*columns, None, None)[:4])
+            assert origins is not None and directions is not None
+            parts.append(self._outputs(self._render(origins, directions, nears, fars), origins, extras))
+        outputs = {key: torch.cat([part[key] for part in parts]).view(*shape, -1).to(device) for key in parts[0]}
+        if "lipschitz" in outputs and "raw-lipschitz" not in requested:  # colour maps take [0, 1]
+            outputs["lipschitz"] /= outputs["lipschitz"].max().clamp(min=1e-12)
+        if self.view.is_open:  # the viewer lists the outputs that it is given
+            for name, channels in ON_REQUEST.items():
+                outputs.setdefault(name, outputs["rgb"].new_zeros(1).expand(*shape, channels))
+        return outputs
+
+    def chunks(self, count: int) -> list[slice]:
+        """Slices of `count` rays that are small enough to render at once."""
+        size = min(self.config.eval_num_rays_per_chunk, _SAMPLES_PER_CHUNK // self.sampler.samples_per_ray)
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def get_rgba_image(self, outputs: dict[str, Tensor], output_name: str = "rgb") -> Tensor:
+        """The colour without the background, and the opacity."""
+        colour, opacity = outputs[output_name], outputs["accumulation"]
+        own = (colour - (1 - opacity) * self.background.to(colour)) / opacity.clamp(min=1e-3)
+        return torch.cat([own.clamp(0, 1), opacity], dim=-1)
+
+    def get_image_metrics_and_images(
+        self, outputs: dict[str, Tensor], batch: dict[str, Tensor]
+    ) -> tuple[dict[str, float], dict[str, Tensor]]:
+        image, truth = outputs["rgb"], batch["image"].to(outputs["rgb"])
+        metrics = score_images(image, truth)
+        if (distance := lpips(image, truth)) is not None:
+            metrics["lpips"] = distance
+        opacity = outputs["accumulation"]
+        depth = colormaps.apply_depth_colormap(outputs["depth"], accumulation=opacity)
+        return metrics, {"img": torch.cat([truth, image], dim=1), "accumulation": opacity.expand_as(image), "depth": depth}
+
+
+def _blend(rendering: Rendering, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Σ w f(position) along each ray, evaluating `function` only at the samples that count."""
+    (visible,) = (rendering.weights > 0.01).nonzero(as_tuple=True)
+    values = torch.cat([function(chunk) for chunk in rendering.samples.positions[visible].split(1 << 14)])
+    spread = values.new_zeros(len(rendering.weights), values.shape[1]).index_copy(0, visible, values)
+    return accumulate(rendering.weights, spread, rendering.samples)

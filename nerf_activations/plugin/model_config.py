@@ -1,0 +1,64 @@
+"""The flags under --pipeline.model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nerfstudio.models.base_model import ModelConfig
+from tyro.conf import Suppress
+
+from nerf_activations.errors import UserError
+from nerf_activations.networks.settings import BKAN, MAX_NODES
+from nerf_activations.plugin.hash_grid import Implementation, best_implementation
+from nerf_activations.plugin.model import ActivationModel
+from nerf_activations.rendering.field import FieldSettings
+
+
+@dataclass
+class ActivationModelConfig(FieldSettings, ModelConfig):
+    """The field and how it is sampled. A value of None follows the activation, the data or the device."""
+
+    _target: type = field(default_factory=lambda: ActivationModel)
+    sampler: Literal["auto", "occupancy", "hierarchical", "proposal"] = "auto"
+    """auto: occupancy for an object with alpha or on a flat colour, proposal for a scene that fills the frame.
+    hierarchical is the paper's 64 + 128 samples, with a second, coarse field."""
+    grid_resolution: int | None = None
+    """Cells along the longest side of the occupancy grid; by default about as fine as the images."""
+    samples_per_step: int | None = None
+    """Samples in a training step, at the middle of training."""
+    batch_growth: float = 4.0
+    """How many times larger the last step is than the first."""
+    gradient_share: float = 0.3
+    """The share of samples that the backward pass visits, drawn by the size of their gradient."""
+    extend_to_nodes: int | None = None
+    """Grow B-KAN's grids to this many nodes part-way through training."""
+    extend_at: float = 0.3
+    """When to do so, as a share of training."""
+    hash_log2_size: int = 17
+    """Entries in each level of the hash encoding, as a power of two."""
+    hash_implementation: Implementation | None = None
+    """By default tinycudann where it imports, else nerfstudio's torch code."""
+    eval_num_rays_per_chunk: int = 1 << 15
+    """Most rays that are rendered at a time."""
+    enable_collider: Suppress[bool] = False
+    collider_params: Suppress[dict[str, float] | None] = None
+    loss_coefficients: Suppress[dict[str, float]] = field(default_factory=dict)
+    prompt: Suppress[str | None] = None
+
+    def resolve_model(self, device_type: str) -> None:
+        """Check every value, and fill in all that do not follow the data."""
+        self.resolve_field()
+        self.hash_implementation = self.hash_implementation or best_implementation(device_type)
+        self.fill("samples_per_step", 1 << (13 if device_type == "cpu" else 16), 64, 1 << 24)
+        self.fill("batch_growth", None, 1, 64)
+        self.fill("gradient_share", None, 0.01, 1)
+        self.fill("extend_at", None, 0, 1)
+        self.fill("hash_log2_size", None, 8, 24)
+        self.fill("eval_num_rays_per_chunk", None, 1)
+        if self.grid_resolution is not None:
+            self.fill("grid_resolution", None, 4, 512)
+        if self.extend_to_nodes is not None:
+            self.fill("extend_to_nodes", None, self.num_nodes + 1, MAX_NODES)
+            if BKAN not in (self.activation, self.head_activation):
+                raise UserError("extend-to-nodes is for B-KAN; this field is an MLP")

@@ -1,0 +1,131 @@
+"""Joins the data and the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from nerfstudio.pipelines.base_pipeline import Pipeline, VanillaPipeline, VanillaPipelineConfig
+from torch import Tensor
+from tyro.conf import Suppress
+
+from nerf_activations.analysis.metrics import decibels
+from nerf_activations.errors import UserError, one_line_errors
+from nerf_activations.plugin import checkpoints, scene
+from nerf_activations.plugin.datamanager import SceneDataManager, SceneDataManagerConfig
+from nerf_activations.plugin.model import ActivationModel
+from nerf_activations.plugin.model_config import ActivationModelConfig
+
+_MAX_RAYS = 1 << 18
+
+
+@dataclass
+class ActivationPipelineConfig(VanillaPipelineConfig):
+    """The data and the model."""
+
+    _target: type = field(default_factory=lambda: ActivationPipeline)
+    datamanager: SceneDataManagerConfig = field(default_factory=SceneDataManagerConfig)
+    model: ActivationModelConfig = field(default_factory=ActivationModelConfig)
+    fresh: Suppress[bool] = False
+    """Fit the model to the data, for a new run. Otherwise a checkpoint must follow."""
+
+
+class ActivationPipeline(VanillaPipeline):
+    """Loads a checkpoint whole or not at all.
+
+    The model is not wrapped for DDP, which wants parameters that never change size: the trainer averages gradients.
+    """
+
+    config: ActivationPipelineConfig
+    datamanager: SceneDataManager
+    _model: ActivationModel
+
+    def __init__(
+        self,
+        config: ActivationPipelineConfig,
+        device: str,
+        test_mode: Literal["test", "val", "inference"] = "val",
+        world_size: int = 1,
+        local_rank: int = 0,
+        grad_scaler: object = None,
+    ) -> None:
+        Pipeline.__init__(self)
+        self.config, self.test_mode, self.world_size = config, test_mode, world_size
+        with one_line_errors():
+            self.datamanager = data = config.datamanager.setup(
+                device=device, test_mode=test_mode, world_size=world_size, local_rank=local_rank
+            )
+            if local_rank == 0:
+                print(*data.dataparser.splits.notes, sep="\n", end="\n" * bool(data.dataparser.splits.notes))
+            scene.choose_sampler(config.model, data)
+            found = scene.measure(config.model, data) if config.fresh else None
+            self._model = config.model.setup(scene_box=data.train_dataset.scene_box, num_train_data=len(data.train_dataset))
+        self.model.background.copy_(torch.tensor(data.dataparser.background))
+        self.model.has_alpha = data.dataparser.kind == "masked"
+        if found:
+            self.model.place(found, data.train_dataset.cameras.camera_to_worlds)
+        self.model.to(device)
+        self._share_box()
+
+    @property
+    def model(self) -> ActivationModel:
+        return self._model
+
+    def _share_box(self) -> None:
+        """`ns-export tsdf` takes its volume from the parser's box."""
+        box = self.model.box.cpu()
+        self.model.scene_box.aabb = self.datamanager.train_dataparser_outputs.scene_box.aabb = box + 0.03 * (box - box.flip(0))
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        return {**self.state_dict(), checkpoints.HEADER: checkpoints.header(self.config.model)}
+
+    def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:
+        weights = {key.removeprefix("_model."): value for key, value in loaded_state.items()}
+        with one_line_errors():
+            checkpoints.check_fits(weights.pop(checkpoints.HEADER, None), self.config.model)
+            try:
+                self.model.load_state_dict(weights, strict=True)
+            except RuntimeError as error:
+                raise UserError(f"the checkpoint does not fit the model: {' '.join(str(error).split())}") from error
+        self._share_box()
+        self.warm_up()
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Compile the kernels that draw a frame, before a viewer thread, which can be interrupted anywhere, does."""
+        training = self.training
+        camera = self.datamanager.train_dataset.cameras[:1].to(self.device)
+        self.eval()
+        self.model.render(camera.generate_rays(0, coords=torch.zeros(1, 2, device=self.device)))
+        self.train(training)
+
+    def prepare_step(self, step: int, progress: float) -> bool:
+        """Set the step's size and update the sampler. Returns whether any buffer changed."""
+        config, model = self.config.model, self.model
+        assert config.samples_per_step is not None
+        budget = round(config.samples_per_step * config.batch_growth ** (progress - 0.5))
+        model.sample_budget = None if self.config.datamanager.train_num_rays_per_batch else budget
+        return model.sampler.advance(model.field, step, progress, budget)
+
+    def get_train_loss_dict(self, step: int) -> tuple[Any, dict[str, Tensor], dict[str, Tensor]]:
+        bundle, batch = self.datamanager.next_train(step)
+        rendering, errors = self.model.render(bundle), dict[str, Tensor]()
+        losses = self.model.get_loss_dict(rendering, batch, errors)
+        rays, samples = len(rendering.sums), len(rendering.weights) + 64 * len(rendering.sums) * (rendering.coarse_sums is not None)
+        self.datamanager.error_map.report(batch["pixels"][:rays], errors["loss"])
+        if budget := self.model.sample_budget:  # a few more than fit, since the marcher stops at the budget
+            self.datamanager.set_train_rays_per_batch(min(int(1.03 * rays * budget / max(samples, 1)) + 1, 4 * rays + 16, _MAX_RAYS))
+        uniform = batch["valid"][:rays] / batch["chances"][:rays]
+        metrics = {"squared_error": errors["scored"] @ uniform / uniform.sum(), "opacity": rendering.sums[:, 3].detach().max()}
+        return rendering, losses, metrics
+
+    @torch.no_grad()
+    def get_eval_loss_dict(self, step: int) -> tuple[None, dict[str, Any], dict[str, Any]]:
+        """The error over the fixed rays of the val views."""
+        self.eval()
+        bundle, batch = self.datamanager.next_eval(step)
+        sums = torch.cat([self.model.render(bundle[rows]).sums for rows in self.model.chunks(len(bundle))])
+        self.train()
+        error = self.model.errors(sums, batch["rgba"])[0] @ batch["valid"] / batch["valid"].sum()
+        return None, {"rgb_loss": error}, {"psnr": decibels(float(error))}

@@ -1,0 +1,156 @@
+"""Three ways to place samples on rays, with one interface. All work in the field's coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from nerfstudio.cameras.rays import RayBundle, RaySamples
+from nerfstudio.field_components.spatial_distortions import SceneContraction
+from nerfstudio.fields.density_fields import HashMLPDensityField
+from nerfstudio.model_components.losses import distortion_loss, interlevel_loss
+from nerfstudio.model_components.ray_samplers import PDFSampler, ProposalNetworkSampler, UniformSampler
+from torch import Tensor, nn
+
+from nerf_activations.networks.backend import Kernels, choose_kernels
+from nerf_activations.networks.optimiser import Group
+from nerf_activations.plugin.hash_grid import Implementation
+from nerf_activations.rendering import compositing
+from nerf_activations.rendering.field import RadianceField
+from nerf_activations.rendering.marching import Rays, Samples, clip_to_box
+from nerf_activations.rendering.occupancy import OccupancyGrid
+
+
+@dataclass
+class Rendering:
+    """The result for the leading rays of a batch: all of them, unless a sample budget ran out."""
+
+    sums: Tensor
+    """As `compositing.composite`."""
+    weights: Tensor
+    samples: Samples
+    coarse_sums: Tensor | None = None
+    losses: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Sampler(nn.Module):
+    """Renders rays through a field."""
+
+    samples_per_ray = 32
+    """About how many samples a ray takes, for sizing batches."""
+
+    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+        """`budget` limits the samples; the backward pass visits `share` of them."""
+        raise NotImplementedError
+
+    def advance(self, radiance: RadianceField, step: int, progress: float, budget: int) -> bool:
+        """Get ready for a training step. Returns whether any buffer changed."""
+        return False
+
+    def groups(self) -> list[Group]:
+        return []
+
+
+class OccupancySampler(Sampler):
+    """Even steps through the parts of an occupancy grid that a ray can see."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.grid, self.kernels = OccupancyGrid(kernels), kernels
+
+    def advance(self, radiance: RadianceField, step: int, progress: float, budget: int) -> bool:
+        return self.grid.advance(radiance.log_density, step, progress, budget)
+
+    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+        offsets = torch.rand_like(rays.nears) if self.training else torch.full_like(rays.nears, 0.5)
+        samples = self.grid.march(rays, offsets, budget)
+        density, colour = radiance(samples.positions, samples.directions, share)
+        composite = compositing.implementation(choose_kernels(self.kernels, density))
+        return Rendering(*composite(density * self.grid.lattice.step, colour, samples), samples)
+
+
+class HierarchicalSampler(Sampler):
+    """NeRF's protocol: 64 stratified samples for a coarse field, then those and 128 more for the fine one."""
+
+    samples_per_ray = 64 + 192
+    half_size: Tensor
+
+    def __init__(self, coarse: RadianceField) -> None:
+        super().__init__()
+        self.coarse, self.uniform, self.pdf = coarse, UniformSampler(64), PDFSampler(128)
+        self.register_buffer("half_size", torch.ones(3))
+
+    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+        enter, leave = clip_to_box(rays, self.half_size)
+        hit = enter < leave
+        bundle = _bundle(rays, torch.where(hit, enter, 0), torch.where(hit, leave, 0))
+        first = self.uniform(bundle)
+        coarse, weights = _render_dense(self.coarse, first, share, lambda x: x.clamp(-1, 1))
+        fine, _ = _render_dense(radiance, self.pdf(bundle, first, weights), share, lambda x: x.clamp(-1, 1))
+        fine.coarse_sums = coarse.sums
+        return fine
+
+    def groups(self) -> list[Group]:
+        return self.coarse.groups()
+
+
+class ProposalSampler(Sampler):
+    """nerfacto's protocol for unbounded scenes: contracted space, and a small hash field that proposes samples."""
+
+    samples_per_ray = 24
+
+    def __init__(self, implementation: Implementation) -> None:
+        super().__init__()
+        self.contract = SceneContraction(order=float("inf"))
+        self.proposal = HashMLPDensityField(
+            torch.zeros(2, 3), hidden_dim=16, spatial_distortion=self.contract, num_levels=4, max_res=128,
+            log2_hashmap_size=16, implementation=implementation,
+        )  # fmt: skip
+        self.sampler = ProposalNetworkSampler(
+            (64,), self.samples_per_ray, 1, single_jitter=True, update_sched=lambda step: min(step / 200, 3)
+        )
+
+    def advance(self, radiance: RadianceField, step: int, progress: float, budget: int) -> bool:
+        # The sampler counts steps since its last update outside its state dict; this makes that a function of `step`.
+        self.sampler._step, self.sampler._steps_since_update = step, 4 * (step % min(1 + step // 200, 4) == 0)
+        self.sampler.set_anneal(min(1.0, 0.1 + 20 * progress))
+        return False
+
+    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+        if not self.training:
+            self.sampler.set_anneal(1.0)
+        nears = rays.nears.clamp(0.05, 1000)
+        bundle = _bundle(rays, nears, torch.maximum(rays.fars.clamp(max=1000), nears))
+        chosen, weights, levels = self.sampler(bundle, density_fns=[self.proposal.density_fn])
+        rendering, final = _render_dense(radiance, chosen, share, lambda x: self.contract(x) / 2)
+        if self.training:
+            weights, levels = [*weights, final], [*levels, chosen]
+            rendering.losses["interlevel_loss"] = interlevel_loss(weights, levels)
+            rendering.losses["distortion_loss"] = 0.002 * distortion_loss(weights, levels)
+        return rendering
+
+    def groups(self) -> list[Group]:
+        return [Group([tensor for tensor in self.proposal.parameters() if tensor.numel()], 1.0)]
+
+
+def _bundle(rays: Rays, nears: Tensor, fars: Tensor) -> RayBundle:
+    nears, fars = nears[:, None], fars[:, None]
+    return RayBundle(rays.origins, rays.directions, torch.ones_like(nears), nears=nears, fars=fars)
+
+
+def _render_dense(
+    radiance: RadianceField, placed: RaySamples, share: float, warp: Callable[[Tensor], Tensor]
+) -> tuple[Rendering, Tensor]:
+    """Render nerfstudio's (ray, sample) grid. Also returns its weights, with their gradient."""
+    frustums, (num_rays, count) = placed.frustums, placed.shape
+    samples = Samples(
+        warp(frustums.get_positions()).reshape(-1, 3),
+        frustums.directions.reshape(-1, 3),
+        ((frustums.starts + frustums.ends) / 2).flatten(),
+        torch.arange(num_rays + 1, device=frustums.starts.device) * count,
+    )
+    density, colour = radiance(samples.positions, samples.directions, share)
+    weights = placed.get_weights(density.view(num_rays, count, 1))
+    sums = (weights * compositing.sample_values(colour, samples).view(num_rays, count, -1)).sum(1)
+    return Rendering(sums, weights.detach().flatten(), samples), weights

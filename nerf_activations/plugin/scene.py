@@ -1,0 +1,66 @@
+"""Measure the training data: where the scene lies, and how much detail it holds."""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from nerf_activations.plugin.datamanager import SceneDataManager
+from nerf_activations.plugin.rays import is_pinhole, lenses
+from nerf_activations.rendering.hull import View, find_box, pixel_footprint
+
+if TYPE_CHECKING:
+    from nerf_activations.plugin.model_config import ActivationModelConfig
+
+K = dict(res=0.7)
+
+
+@dataclass
+class Scene:
+    box: Tensor
+    """The lowest and highest corner, in the user's coordinates."""
+    silhouettes: list[View] | None
+    """Views from which the hull can be carved."""
+
+
+def choose_sampler(config: ActivationModelConfig, data: SceneDataManager) -> None:
+    if config.sampler == "auto":
+        config.sampler = "proposal" if data.dataparser.kind == "capture" else "occupancy"
+
+
+def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
+    """Find the scene, and fill in the settings that follow its detail."""
+    cameras, kind = data.train_dataset.cameras, data.dataparser.kind
+    poses, all_lenses = cameras.camera_to_worlds, lenses(cameras)
+    _ = data.pixels  # reads every image once, and finds an unreadable one before training starts
+    silhouettes = None
+    if config.sampler == "proposal":
+        positions = poses[:, :, 3]
+        middle = positions.mean(0)
+        reach = (positions - middle).abs().max()
+        box = torch.stack([middle - reach, middle + reach])
+    elif kind == "capture" or not all(map(is_pinhole, all_lenses)):
+        views = zip(poses, all_lenses, strict=True)
+        box = find_box([View(pose, lens[3:7], (int(lens[1]), int(lens[0]))) for pose, lens in views])
+    else:
+
+        def silhouette(index: int) -> View:
+            mask, valid = data.foreground(data.train_dataset.rgba(index)), data.train_dataset.valid(index)
+            return View.masked(poses[index], all_lenses[index][3:7], mask if valid is None else mask | ~valid)
+
+        with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
+            silhouettes = list(pool.map(silhouette, range(len(poses))))
+        box = find_box(silhouettes)
+        if kind == "plain":  # parts of the object may have the background's colour, so nothing is carved
+            box, silhouettes = box.mean(0) + (box - box.mean(0)) * 1.15, None
+    pixels = float((box[1] - box[0]).max()) / pixel_footprint(poses, cameras.fx.flatten(), box)
+    if config.sampler == "proposal":  # contraction halves the box, and what the cameras see is about its size away
+        pixels = 2 * float(cameras.fx.median())
+    config.fill("grid_resolution", min(max(round(K["res"] * pixels), 32), 256 if silhouettes else 128), 4)
+    config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
+    return Scene(box, silhouettes)

@@ -1,0 +1,254 @@
+"""The training loop: a budget in steps or seconds, and a run that can be cut at any moment."""
+
+from __future__ import annotations
+
+import math
+import shlex
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from nerfstudio.engine.trainer import Trainer
+from nerfstudio.utils import comms, writer
+from nerfstudio.utils.misc import step_check
+
+from nerf_activations.analysis.metrics import decibels
+from nerf_activations.errors import UserError, one_line_errors
+from nerf_activations.files import write_json
+from nerf_activations.networks.optimiser import Optimiser
+from nerf_activations.networks.settings import count_parameters
+from nerf_activations.plugin import checkpoints, ranks
+from nerf_activations.plugin.monitor import Monitor
+from nerf_activations.plugin.pipeline import ActivationPipeline
+
+if TYPE_CHECKING:
+    from nerf_activations.plugin.trainer_config import ActivationTrainerConfig
+
+_EMPTY_STEPS = 200
+"""A field that has shown nothing for this many steps does not come back."""
+
+
+class ActivationTrainer(Trainer):
+    """Keeps nerfstudio's viewer, loggers and evaluation, and replaces its loop."""
+
+    config: ActivationTrainerConfig
+    pipeline: ActivationPipeline
+
+    def __init__(self, config: ActivationTrainerConfig, local_rank: int = 0, world_size: int = 1) -> None:
+        self._created = time.time()
+        with one_line_errors():
+            config.resolve()
+        super().__init__(config, local_rank, world_size)
+        if self.device.startswith("cuda"):
+            torch.cuda.set_device(self.device)
+        self.steps_done, self.seconds, self._empty_steps, self._saved_steps, self._signal = 0, 0.0, 0, 0, 0
+        self._first_step: dict[str, float] = {}
+        self.stop_training = False
+
+    @property
+    def progress(self) -> float:
+        budget = self.config.max_train_seconds
+        return self.steps_done / self.config.max_num_iterations if budget is None else self.seconds / budget
+
+    def setup(self, test_mode: Literal["test", "val", "inference"] = "val") -> None:
+        with one_line_errors():
+            path = self.config.checkpoint_to_resume()
+            self._resumed = checkpoints.load(path) if path else None
+            model = self.config.pipeline.model
+            if self._resumed:
+                checkpoints.adopt_measured(self._resumed, model)
+            self.config.pipeline.fresh = path is None
+            self.base_dir.mkdir(parents=True, exist_ok=True)
+            super().setup(test_mode)
+            if comms.is_main_process():
+                self.config.write()
+                self._introduce()
+
+    def setup_optimizers(self) -> Any:
+        """nerfstudio calls this between building the pipeline and starting the viewer: the time to load weights."""
+        resumed, model = self._resumed, self.pipeline.model
+        self.monitor = Monitor(self.pipeline, self.config.curve_points)
+        if resumed:
+            self.pipeline.load_pipeline(resumed["pipeline"], resumed["step"])
+        else:
+            self.pipeline.warm_up()
+        self.optimiser = self._new_optimiser()
+        if resumed:
+            self._restore(resumed["step"] + 1, resumed["training"])
+        ranks.copy_from_first(model)
+
+    def _load_checkpoint(self) -> None:
+        """Done in `setup_optimizers`."""
+
+    def _new_optimiser(self) -> Optimiser:
+        config = self.config.pipeline.model
+        return Optimiser(self.pipeline.model.groups(), config.optimizer, config.rate)
+
+    def _introduce(self) -> None:
+        config, data = self.config.pipeline.model, self.pipeline.datamanager
+        cameras, parameters = data.train_dataset.cameras, count_parameters(self.pipeline.model)
+        print(f"Field: {config.describe()}, encoding {config.encoding}, {config.sampler} sampler, {parameters:,} parameters")
+        size = f"{int(cameras.width[0])}×{int(cameras.height[0])}"
+        print(f"Data: {len(cameras)} training views of {size}, {len(data.eval_dataset)} val views")
+        print(f"Path: {config.describe_path(torch.device(self.device))}")
+        if self.viewer_state is not None:
+            print(*getattr(self.viewer_state, "viewer_info", []))
+
+    def train(self) -> None:
+        with one_line_errors():
+            if comms.is_main_process():
+                outputs = self.pipeline.datamanager.train_dataparser_outputs
+                outputs.save_dataparser_transform(self.base_dir / "dataparser_transforms.json")
+            self._init_viewer_state()
+            if self.progress >= 1:
+                print("The checkpoint has used the whole budget, so there is nothing to train.")
+            with self._catching_signals():
+                self._loop()
+                if self.steps_done:
+                    self.save_checkpoint(self.steps_done - 1)
+        if comms.is_main_process():
+            self._conclude()
+        if self._signal:
+            raise SystemExit(128 + self._signal)
+
+    def _loop(self) -> None:
+        self.pipeline.train()
+        while True:
+            signalled = self._signal or self.stop_training
+            self.seconds, stop = ranks.largest([self.seconds, float(signalled)], self.device)
+            if stop or self.progress >= 1:
+                return
+            if self.training_state == "paused":
+                time.sleep(0.01)
+                continue
+            self.step = step = self.steps_done
+            with self.train_lock:
+                start = time.perf_counter()
+                losses, metrics = self._train_step(step)
+                duration = time.perf_counter() - start
+                if self._first_step:
+                    self.seconds += duration
+                else:  # it compiles kernels, so the clock starts after it
+                    self._first_step = {"started": self._created, "first_step_ended": time.time(), "first_step": duration}
+                self.steps_done += 1
+                if comms.is_main_process():
+                    self._report(step, duration, losses, metrics)
+            self._update_viewer_state(step)
+            if step_check(step, self.config.steps_per_save):
+                self.save_checkpoint(step)
+
+    def _train_step(self, step: int) -> tuple[dict[str, torch.Tensor], dict[str, float]]:
+        model, progress = self.pipeline.model, self.progress
+        if model.extend_grids(progress):
+            self.optimiser, old = self._new_optimiser(), self.optimiser
+            self.optimiser.take_state(old)
+        if self.pipeline.prepare_step(step, progress):
+            ranks.copy_from_first(model)
+        _, losses, tensors = self.pipeline.get_train_loss_dict(step)
+        loss = torch.stack(list(losses.values())).sum()
+        loss.backward()
+        ranks.average_gradients(model)
+        metrics = dict(zip(("loss", *tensors), torch.stack([loss.detach(), *tensors.values()]).tolist(), strict=True))
+        broken, opacity = ranks.largest([float(not math.isfinite(metrics["loss"])), metrics["opacity"]], self.device)
+        self._empty_steps = self._empty_steps + 1 if opacity < 0.01 else 0
+        if broken:
+            raise self._failure(f"the loss is not finite at step {step}")
+        if self._empty_steps >= _EMPTY_STEPS:
+            raise self._failure(f"the field has been empty since step {step - _EMPTY_STEPS + 1}")
+        self.optimiser.step(progress)
+        return losses, metrics
+
+    def _failure(self, cause: str) -> UserError:
+        steps = checkpoints.saved_steps(self.checkpoint_dir)
+        kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint was saved"
+        return UserError(f"{cause}. {kept}. Try a lower --pipeline.model.learning-rate, or check the activation's range")
+
+    def _report(self, step: int, duration: float, losses: dict[str, torch.Tensor], metrics: dict[str, float]) -> None:
+        psnr = decibels(metrics["squared_error"])
+        self.monitor.measure(step, self.seconds, self.progress)
+        self.monitor.show(step, self.seconds, self.progress, psnr)
+        if step % self.config.logging.steps_per_log == 0:
+            rays = self.world_size * self.pipeline.datamanager.get_train_rays_per_batch()
+            writer.put_time(writer.EventName.TRAIN_RAYS_PER_SEC, rays / duration, step)
+            writer.put_scalar("Train Loss", metrics["loss"], step)
+            writer.put_dict("Train Loss Dict", {name: value.detach() for name, value in losses.items()}, step)
+            writer.put_scalar("Train Metrics Dict/psnr", psnr, step)
+        self.eval_iteration(step)
+        writer.write_out_storage()
+
+    def save_checkpoint(self, step: int) -> None:
+        if not comms.is_main_process() or self._saved_steps == self.steps_done:
+            return
+        model, data = self.pipeline.model, self.pipeline.datamanager
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise self._failure(f"the weights are not finite at step {step}")
+        training = {
+            "seconds": self.seconds,
+            "optimizer": self.config.pipeline.model.optimizer,
+            "optimiser_state": self.optimiser.state_dict(),
+            "error_map": data.error_map.state_dict(),
+            "rays": data.get_train_rays_per_batch(),
+            "random": {"cpu": torch.get_rng_state()},
+            "curve": self.monitor.curve,
+            "empty_steps": self._empty_steps,
+        }
+        if self.device.startswith("cuda"):
+            training["random"]["cuda"] = torch.cuda.get_rng_state()
+        state = {"step": step, "pipeline": self.pipeline.checkpoint_state(), "training": training}
+        checkpoints.save(state, self.checkpoint_dir, self.config.save_only_latest_checkpoint)
+        self._saved_steps = self.steps_done
+        history = {"version": checkpoints.FORMAT_VERSION, "steps": self.steps_done, "train_seconds": self.seconds}
+        history |= {"parameters": count_parameters(model), "statistics_seconds": self.monitor.statistics_seconds}
+        write_json(self.base_dir / "history.json", {**history, **self._first_step, "curve": self.monitor.curve})
+
+    def _restore(self, steps_done: int, training: dict[str, Any]) -> None:
+        if training["optimizer"] != (wanted := self.config.pipeline.model.optimizer):
+            raise UserError(f"optimizer is {training['optimizer']} in the checkpoint and {wanted} here")
+        self.steps_done, self.seconds, self._empty_steps = steps_done, training["seconds"], training["empty_steps"]
+        if steps_done - 1 in checkpoints.saved_steps(self.checkpoint_dir):
+            self._saved_steps = steps_done
+        self.optimiser.load_state_dict(training["optimiser_state"])
+        self.pipeline.datamanager.error_map.load_state_dict(training["error_map"])
+        self.pipeline.datamanager.set_train_rays_per_batch(training["rays"])
+        # The budget may have changed, and with it how far along each point of the curve is.
+        by_clock = self.config.max_train_seconds
+        for point in training["curve"]:
+            along = point["seconds"] / by_clock if by_clock else (point["step"] + 1) / self.config.max_num_iterations
+            self.monitor.curve.append({**point, "progress": min(along, 1)})
+        if not comms.is_main_process():
+            torch.manual_seed(self.config.machine.seed + steps_done * self.world_size + comms.get_rank())
+            return
+        torch.set_rng_state(training["random"]["cpu"])
+        if "cuda" in training["random"] and self.device.startswith("cuda"):
+            torch.cuda.set_rng_state(training["random"]["cuda"])
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """Let Ctrl-C and SIGTERM end the loop between two steps."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = [signal.signal(number, lambda got, _: setattr(self, "_signal", got)) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)
+
+    def _conclude(self) -> None:
+        writer.write_out_storage()
+        config = shlex.quote(str(self.base_dir / "config.yml"))
+        if self._signal:
+            saved = f"saved step {self.steps_done - 1}" if self.steps_done else "no step was taken"
+            print(f"\nStopped; {saved}. To go on:\n  ns-train {self.config.method_name} --load-config {config}")
+            return
+        print(f"Trained {self.steps_done} steps in {self.seconds:.1f} s. Next:\n  ns-eval --load-config {config}")
+        print(f"  ns-viewer --load-config {config} --viewer.websocket-host 127.0.0.1", flush=True)
+        if self.viewer_state is not None and not self.config.viewer.quit_on_train_completion:
+            print("The viewer keeps serving.", flush=True)
+            try:
+                self._train_complete_viewer()
+            except KeyboardInterrupt:
+                return

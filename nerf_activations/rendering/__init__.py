@@ -1,0 +1,1 @@
+"""Volume rendering of a radiance field. Needs torch, not nerfstudio."""

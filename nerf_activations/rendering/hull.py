@@ -1,0 +1,108 @@
+"""Where the object can be, from the cameras and the silhouettes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from scipy.ndimage import distance_transform_edt
+from torch import Tensor
+
+from nerf_activations.errors import UserError
+
+_MASK_SIDE = 400
+"""Larger silhouettes are max-pooled to about this size, which can only grow them."""
+
+
+@dataclass
+class View:
+    """A pinhole camera that looks down its -z axis, with y up."""
+
+    pose: Tensor
+    """Camera to world, (3, 4)."""
+    intrinsics: tuple[float, float, float, float]
+    """fx, fy, cx, cy in pixels."""
+    size: tuple[int, int]
+    """Height and width."""
+    clearance: Tensor | None = None
+    """Each pixel's distance to the silhouette, in pixels; None without a mask."""
+
+    @classmethod
+    def masked(cls, pose: Tensor, intrinsics: Sequence[float], mask: Tensor) -> View:
+        """A view whose object covers the true pixels of `mask`."""
+        pool = math.ceil(max(mask.shape) / _MASK_SIDE)
+        mask = torch.nn.functional.max_pool2d(mask[None].float(), pool, ceil_mode=True)[0] > 0
+        # The object may go on past the frame, so the frame's edge counts as silhouette.
+        outside = torch.nn.functional.pad(~mask, (1, 1, 1, 1))
+        clearance = torch.from_numpy(distance_transform_edt(outside.numpy())[1:-1, 1:-1]).half()
+        fx, fy, cx, cy = (value / pool for value in intrinsics)
+        return cls(pose, (fx, fy, cx, cy), (mask.shape[0], mask.shape[1]), clearance)
+
+    def look(self, points: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+        """Which balls have their centre in the frame, and which of those lie wholly on background."""
+        (fx, fy, cx, cy), (height, width) = self.intrinsics, self.size
+        to_pixels = torch.tensor([[fx, 0, -cx], [0, -fy, -cy], [0, 0, -1]]) @ self.pose[:, :3].inverse()
+        column, row, depth = to_pixels @ (points - self.pose[:, 3]).T
+        column, row = column / depth, row / depth
+        seen = (depth > radius) & (column >= 0) & (column < width) & (row >= 0) & (row < height)
+        if self.clearance is None:
+            return seen, torch.zeros_like(seen)
+        pixel = torch.where(seen, row.int() * width + column.int(), 0)
+        corner = math.hypot(max(cx, width - cx) / fx, max(cy, height - cy) / fy, 1)  # balls stretch off the axis
+        reach = radius * max(fx, fy) * corner / (depth - radius) + math.sqrt(2)
+        return seen, seen & (self.clearance.flatten().index_select(0, pixel) > reach)
+
+
+def carve(views: Sequence[View], points: Tensor, radius: float) -> Tensor:
+    """Which points may be within `radius` of the object: no view shows background there, and enough see them."""
+    alive = torch.arange(len(points))
+    sightings = torch.zeros(len(points), dtype=torch.int32)
+    result = torch.zeros(len(points), dtype=torch.bool)
+    order = torch.randperm(len(views), generator=torch.Generator().manual_seed(0))  # neighbours carve alike
+    for count, index in enumerate(order.tolist(), start=1):
+        seen, empty = views[index].look(points, radius)
+        sightings += seen.int() - len(views) * empty.int()
+        if count & (count - 1) == 0:
+            keep = (sightings >= 0).nonzero()[:, 0]
+            alive, points, sightings = alive[keep], points[keep], sightings[keep]
+    # Without silhouettes, only the overlap of the frames says where the object is.
+    share = 0.6 if views[0].clearance is None else 0.2
+    result[alive[sightings >= max(share * len(views), min(2, len(views)))]] = True
+    return result
+
+
+def lattice_points(low: Tensor, spacing: float, shape: Sequence[int]) -> Tensor:
+    """The points of a regular lattice, as (n, 3) in row-major order."""
+    return low + spacing * torch.cartesian_prod(*(torch.arange(count, dtype=torch.float32) for count in shape))
+
+
+def find_box(views: Sequence[View]) -> Tensor:
+    """The lowest and highest corner of a box around the hull, (2, 3). It moves and scales with the scene."""
+    poses = torch.stack([view.pose for view in views]).double()
+    axes = torch.nn.functional.normalize(poses[:, :, 2], dim=1)
+    across = torch.eye(3) - axes[:, :, None] * axes[:, None, :]
+    focus = torch.linalg.pinv(across.sum(0), rtol=1e-6) @ (across @ poses[:, :, 3:]).sum(0)[:, 0]
+    reach = (poses[:, :, 3] - focus).norm(dim=1).median()
+    box = torch.stack([focus - reach, focus + reach]).float()
+    for _ in range(6):
+        spacing = float((box[1] - box[0]).max()) / 48
+        if not spacing > 0:
+            raise UserError("the training cameras all stand at one point, so they cannot locate the object")
+        points = lattice_points(box[0], spacing, [math.ceil(side / spacing - 1e-3) + 1 for side in box[1] - box[0]])
+        points = points[carve(views, points, spacing * math.sqrt(3) / 2)]
+        if not len(points):
+            raise UserError(
+                "no point lies inside the silhouettes of the training views: the images are empty, "
+                "or the poses are not camera-to-world matrices that look down -z"
+            )
+        box = torch.stack([points.amin(0) - spacing / 2, points.amax(0) + spacing / 2])
+        if (box[1] - box[0]).max() > 40 * spacing:
+            break
+    return box
+
+
+def pixel_footprint(poses: Tensor, focal_lengths: Tensor, box: Tensor) -> float:
+    """The typical width of a pixel at the middle of the box."""
+    return float(((poses[:, :, 3] - box.mean(0)).norm(dim=1) / focal_lengths).median())

@@ -1,0 +1,111 @@
+"""The occupancy grid: the hull, and the field's density cached inside it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nerf_activations.networks.backend import Kernels, choose_kernels
+from nerf_activations.rendering import marching
+from nerf_activations.rendering.hull import View, carve, lattice_points
+from nerf_activations.rendering.marching import Lattice, Rays, Samples
+
+K = dict(alpha=0.03, am=0.5, opaque=4.0, op2=0.5, spc=1.0, spc2=1.6, ref=0.06, evalx=1.0)
+_CARVED = -10.0
+_CHUNK = 1 << 15
+_FIRST_REFRESH = 40
+
+
+class OccupancyGrid(nn.Module):
+    """Works in the field's coordinates, where the scene's box is centred and its longest side is 2.
+
+    Training starts with long steps and eager pruning, which buy many rays, and ends with finer ones.
+    """
+
+    log_density: Tensor
+    hull: Tensor
+    marching: Tensor
+    """The lattice's `step`, `threshold` and `opaque`."""
+    next_refresh: Tensor
+
+    def __init__(self, kernels: Kernels = "auto") -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.register_buffer("log_density", torch.zeros(2, 2, 2))
+        self.register_buffer("hull", torch.ones(2, 2, 2, dtype=torch.bool))
+        self.register_buffer("marching", torch.tensor([1.0, -1.0, 1.0]))
+        self.register_buffer("next_refresh", torch.tensor(_FIRST_REFRESH))
+        self.register_load_state_dict_pre_hook(_take_saved_shape)
+        self._cache: dict[str, Any] = {}
+
+    @property
+    def spacing(self) -> float:
+        return 2 / (max(self.hull.shape) - 1)
+
+    @property
+    def _derived(self) -> dict[str, Any]:
+        """What follows from the buffers, kept so that a step need not read them from the device."""
+        if self._cache.get("of") is not self.log_density or self._cache["version"] != self.log_density._version:
+            lattice = Lattice(self.log_density, self.spacing, *self.marching.tolist())
+            self._cache = {"of": self.log_density, "version": self.log_density._version, "lattice": lattice}
+            self._cache["next_refresh"] = int(self.next_refresh)
+        return self._cache
+
+    @property
+    def lattice(self) -> Lattice:
+        return self._derived["lattice"]
+
+    def fit(self, box: Tensor, resolution: int, views: Sequence[View] | None) -> None:
+        """Cover `box` with `resolution` cells along its longest side, and carve away what `views` show as empty."""
+        cell = float((box[1] - box[0]).max()) / resolution
+        shape = [max(1, math.ceil(side / cell - 1e-3)) + 1 for side in box[1] - box[0]]
+        hull = torch.ones(shape, dtype=torch.bool)
+        if views:
+            # A point stays if the object may reach into any of the eight cells around it.
+            low = box.mean(0) - cell * (torch.tensor(shape) - 1) / 2
+            hull = carve(views, lattice_points(low, cell, shape), cell * math.sqrt(3)).view(shape)
+        self.hull = hull.to(self.hull.device)
+        self.marching.copy_(torch.tensor([self.spacing / K["spc"], -1.0, math.inf]))
+        self.log_density = torch.where(self.hull, 0.0, _CARVED)
+
+    def advance(self, log_density: Callable[[Tensor], Tensor], step: int, progress: float, budget: int) -> bool:
+        """Refresh if it is time to, which is as often as a small share of the `budget` of samples a step allows."""
+        if step < self._derived["next_refresh"]:
+            return False
+        wait = min(step / 2, int(self.hull.sum()) / budget / K["ref"])
+        self.next_refresh.fill_(step + max(_FIRST_REFRESH // 2, int(wait)))
+        self.refresh(log_density, progress)
+        return True
+
+    @torch.no_grad()
+    def refresh(self, log_density: Callable[[Tensor], Tensor], progress: float) -> None:
+        """Read the field anew at the points of the hull."""
+        points = self.hull.nonzero() * self.spacing - self.log_density.new_tensor(self.lattice.half_size)
+        values = torch.cat([log_density(chunk) for chunk in points.split(_CHUNK)]).clamp(_CARVED, 20)
+        step = self.spacing / (K["spc"] * (K["spc2"] / K["spc"]) ** progress)
+        faintest = K["alpha"] * K["am"] ** progress / step
+        # While the whole field is still faint, its denser part stays.
+        threshold = max(_CARVED + 1, math.log(min(faintest, 0.5 * float(values.exp().mean()))))
+        self.marching.copy_(torch.tensor([step, threshold, K["opaque"] + K["op2"] * progress]))
+        self.log_density = torch.full_like(self.log_density, _CARVED).masked_scatter_(self.hull, values)
+
+    def march(self, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
+        """See `marching.march`."""
+        lattice = self.lattice
+        if choose_kernels(self.kernels, rays.origins, lattice.log_density) != "numba":
+            return marching.march(lattice, rays, offsets, budget)
+        from nerf_activations.rendering import marching_cpu
+
+        if "blocks" not in self._cache:
+            self._cache["blocks"] = marching_cpu.clearance(lattice)
+        return marching_cpu.march(lattice, self._cache["blocks"], rays, offsets, budget)
+
+
+def _take_saved_shape(grid: OccupancyGrid, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in ("log_density", "hull"):
+        if prefix + name in state:
+            setattr(grid, name, getattr(grid, name).new_empty(state[prefix + name].shape))
