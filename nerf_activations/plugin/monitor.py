@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from nerfstudio.utils import writer
+from PIL.Image import Image
 
+from nerf_activations.analysis.images import to_image
 from nerf_activations.analysis.smoothness import layer_statistics
 from nerf_activations.plugin.pipeline import ActivationPipeline
 
@@ -52,6 +54,12 @@ class Monitor:
         if len(points) < 2:
             return {}
         return layer_statistics(model.field.hidden_states, points[:: -(-len(points) // 1024)], radius=0.005)
+
+    def preview(self) -> Image:
+        """The first val view: the truth, and the render on its right."""
+        camera, batch = self.pipeline.datamanager.eval_dataloader.get_camera(0)
+        render = self.pipeline.model.eval().get_outputs_for_camera(camera)["rgb"]
+        return to_image(torch.cat([batch["image"], render.cpu()], dim=1))
 
     def show(self, step: int, seconds: float, progress: float, train_psnr: float) -> None:
         """One line, rewritten in place on a terminal."""

@@ -244,6 +244,8 @@ class ActivationTrainer(Trainer):
             saved = f"saved step {self.steps_done - 1}" if self.steps_done else "no step was taken"
             print(f"\nStopped; {saved}. To go on:\n  ns-train {self.config.method_name} --load-config {config}")
             return
+        if self.config.save_preview:
+            self.monitor.preview().save(self.base_dir / "preview.png")
         print(f"Trained {self.steps_done} steps in {self.seconds:.1f} s. Next:\n  ns-eval --load-config {config}")
         print(f"  ns-viewer --load-config {config} --viewer.websocket-host 127.0.0.1", flush=True)
         if self.viewer_state is not None and not self.config.viewer.quit_on_train_completion:

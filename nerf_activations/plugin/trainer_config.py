@@ -44,6 +44,8 @@ class ActivationTrainerConfig(TrainerConfig):
     """Steps between scores of all val images; 0 for none."""
     curve_points: int = 10
     """How many times val PSNR is measured over the run, for the terminal, TensorBoard and history.json."""
+    save_preview: bool = False
+    """At the end, save preview.png: the first val view, with the truth on the left."""
     vis: Literal[
         "viewer", "wandb", "tensorboard", "comet", "viewer+wandb", "viewer+tensorboard", "viewer+comet", "viewer_legacy"
     ] = "viewer+tensorboard"

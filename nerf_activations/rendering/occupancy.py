@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from nerf_activations.rendering import marching
 from nerf_activations.rendering.hull import View, carve, lattice_points
 from nerf_activations.rendering.marching import Lattice, Rays, Samples
 
-K = dict(alpha=0.03, am=0.5, opaque=4.0, op2=0.5, spc=1.0, spc2=1.6, ref=0.06, evalx=1.0)
+K = dict(alpha=0.03, am=0.5, opaque=4.0, op2=0.5, spc=1.0, spc2=1.6, ref=0.06, mem=0.0, margin=2.0, ex=0.0, exp=3.0, fr=40)
 _CARVED = -10.0
 _CHUNK = 1 << 15
 _FIRST_REFRESH = 40
@@ -38,7 +39,7 @@ class OccupancyGrid(nn.Module):
         self.register_buffer("log_density", torch.zeros(2, 2, 2))
         self.register_buffer("hull", torch.ones(2, 2, 2, dtype=torch.bool))
         self.register_buffer("marching", torch.tensor([1.0, -1.0, 1.0]))
-        self.register_buffer("next_refresh", torch.tensor(_FIRST_REFRESH))
+        self.register_buffer("next_refresh", torch.tensor(K["fr"]))
         self.register_load_state_dict_pre_hook(_take_saved_shape)
         self._cache: dict[str, Any] = {}
 
@@ -90,6 +91,8 @@ class OccupancyGrid(nn.Module):
         faintest = K["alpha"] * K["am"] ** progress / step
         # While the whole field is still faint, its denser part stays.
         threshold = max(_CARVED + 1, math.log(min(faintest, 0.5 * float(values.exp().mean()))))
+        if K["mem"]:
+            values = torch.maximum(values, self.log_density[self.hull].clamp(max=threshold + K["margin"]) - K["mem"])
         self.marching.copy_(torch.tensor([step, threshold, K["opaque"] + K["op2"] * progress]))
         self.log_density = torch.full_like(self.log_density, _CARVED).masked_scatter_(self.hull, values)
 
@@ -101,7 +104,9 @@ class OccupancyGrid(nn.Module):
         from nerf_activations.rendering import marching_cpu
 
         if "blocks" not in self._cache:
-            self._cache["blocks"] = marching_cpu.clearance(lattice)
+            self._cache["blocks"] = marching_cpu.clearance(replace(lattice, threshold=max(-9, lattice.threshold - K["ex"])))
+        if budget and K["ex"]:
+            lattice = replace(lattice, threshold=max(-9, lattice.threshold - K["ex"] * float(torch.rand(1)) ** K["exp"]))
         return marching_cpu.march(lattice, self._cache["blocks"], rays, offsets, budget)
 
 

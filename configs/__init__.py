@@ -1,0 +1,1 @@
+"""The built-in studies; this folder is installed as `nerf_activations.configs`."""

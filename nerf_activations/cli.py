@@ -1,0 +1,148 @@
+"""The `nerf-activations` command. Each subcommand imports what it needs, so that the light ones start fast."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import tyro
+from tyro.conf import Positional
+
+from nerf_activations.analysis import fitting, plots, requirements
+from nerf_activations.analysis.images import parse_colour
+from nerf_activations.analysis.metrics import score_folders
+from nerf_activations.errors import UserError, one_line_errors
+from nerf_activations.files import write_json
+from nerf_activations.networks.activations import get_activation
+from nerf_activations.networks.bkan import BKANLayer
+from nerf_activations.networks.settings import parse_parameters
+
+_DEFAULT_FIT = fitting.FitSettings()
+
+
+def demo(output_dir: Path = Path("outputs/demo"), max_train_seconds: float = 45.0) -> None:
+    """Render a small scene, train gaussian-nerf on it, and score it.
+
+    Args:
+        output_dir: Where the scene and the run go.
+        max_train_seconds: How long to train.
+    """
+    from nerf_activations.studies.demo import run_demo
+
+    run_demo(output_dir, max_train_seconds)
+
+
+def study(
+    name_or_file: Positional[str],
+    data: tuple[Path, ...] = (),
+    output_dir: Path | None = None,
+    slurm: tuple[str, ...] | None = None,
+) -> None:
+    """Train and score a grid of runs, and write tables and a report. Run it again to go on after a stop.
+
+    Args:
+        name_or_file: A YAML file, or quick, paper, paper-recipe, activations, bkan, few-views, images,
+            initialisation or width.
+        data: Scenes, or images for a study of fits. They replace those that the file names.
+        output_dir: Where the runs and the report go; by default outputs/NAME.
+        slurm: Submit the runs to Slurm, with these sbatch options: partition=gpu gpus=1 time=60.
+    """
+    from nerf_activations.studies.runner import run_study
+
+    if slurm and not all("=" in option for option in slurm):
+        raise UserError(f"--slurm takes options as name=value, not {' '.join(slurm)}")
+    options = None if slurm is None else dict(option.split("=", 1) for option in slurm)
+    if not run_study(name_or_file, list(data), output_dir or Path("outputs") / Path(name_or_file).stem, options):
+        raise SystemExit("error: some runs failed; the report has their logs, and the same command tries them again")
+
+
+def report(folder: Positional[Path]) -> None:
+    """Write a study's tables and report again, from the results in its folder.
+
+    Args:
+        folder: A study's output folder.
+    """
+    from nerf_activations.studies.report import write_report
+
+    write_report(folder)
+    print(f"Report: {folder / 'report.html'}")
+
+
+def fit(
+    image: Positional[Path],
+    settings: Annotated[fitting.FitSettings, tyro.conf.arg(name="")] = _DEFAULT_FIT,
+    output_dir: Path = Path("outputs/fit"),
+) -> None:
+    """Encode an image or a 1-D signal with any activation or B-KAN.
+
+    Args:
+        image: An image, or a signal as .npy, .txt or .csv with one number to a line.
+        output_dir: Gets reconstruction.png, lipschitz.png and metrics.json.
+    """
+    metrics = fitting.fit(image, settings, output_dir)
+    print(f"PSNR {metrics['psnr']:.2f} dB; results in {output_dir}")
+
+
+def score(
+    renders: Positional[Path], truth: Positional[Path], background: str = "white", output_path: Path | None = None
+) -> None:
+    """Print, as JSON, the mean PSNR and SSIM of a folder of images against those of the same name in another.
+
+    Args:
+        renders: The images to score.
+        truth: The true images.
+        background: The colour behind transparent pixels.
+        output_path: A JSON file for each image's scores as well.
+    """
+    scores = score_folders(renders, truth, parse_colour(background))
+    if output_path is not None:
+        write_json(output_path, scores)
+    print(json.dumps({key: value for key, value in scores.items() if key != "images"}))
+
+
+def inspect(target: Positional[str], activation_parameters: str = "", output_path: Path = Path("inspect.png")) -> None:
+    """Plot an activation with its derivatives and measure R1 and R2, or plot the edges that a B-KAN run learnt.
+
+    Args:
+        target: An activation (a name, module:object or file.py:object), or a run's folder or config.yml.
+        activation_parameters: Parameters other than the defaults, as a=0.05,b=2.
+        output_path: Where the plot goes.
+    """
+    if output_path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise UserError(f"--output-path must end in .png, .pdf or .svg, unlike {output_path}")
+    config = Path(target) if target.endswith(".yml") else Path(target) / "config.yml"
+    if config.is_file():
+        from nerf_activations.plugin.saved import open_model
+
+        model, x = open_model(config), torch.linspace(-1, 1, 201)
+        layers = {name: layer for name, layer in model.field.named_modules() if isinstance(layer, BKANLayer)}
+        if layers:
+            figure = plots.plot_edges(x, {name: layer.edge_functions(x).cpu() for name, layer in layers.items()})
+            return _save(figure, output_path)
+        target, activation_parameters = model.config.activation, model.config.activation_parameters
+    activation = get_activation(target)
+    parameters = activation.parameters(parse_parameters(activation_parameters))
+    found = requirements.measure(activation, parameters)
+    print(f"{target}: steepest slope {found.steepest:.3g}, unit {activation.unit:g}")
+    print(f"R1, a parameter sets the slope: {'yes' if found.r1 else 'no'} (it changes {found.slope_range:.3g}×)")
+    curved = f"{found.curved_share:.0%} of its change is gradual, over {found.curved_width:.2g} units"
+    print(f"R2, the slope varies along the domain: {'yes' if found.r2 else 'no'} ({curved})")
+    return _save(plots.plot_activation(target, activation, parameters), output_path)
+
+
+def _save(figure: plots.Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"Plot: {path}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    commands = {command.__name__: command for command in (demo, study, report, fit, score, inspect)}
+    try:
+        with one_line_errors():
+            tyro.extras.subcommand_cli_from_dict(commands, args=arguments, config=(tyro.conf.FlagConversionOff,))
+    except OSError as error:
+        sys.exit(f"error: {error}")
