@@ -29,7 +29,9 @@ def flag_names(config: Any, prefix: str = "") -> list[str]:
 def unknown_key(what: str, key: object, known: Iterable[str]) -> UserError:
     known = sorted(set(known))
     close = difflib.get_close_matches(str(key), known, n=1)
-    return UserError(f"unknown {what} {key!r}; " + (f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known)}"))
+    return UserError(
+        f"unknown {what} {key!r}; " + (f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known)}")
+    )
 
 
 def full_names(flags: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

@@ -115,9 +115,9 @@ def inspect(target: Positional[str], activation_parameters: str = "", output_pat
         raise UserError(f"--output-path must end in .png, .pdf or .svg, unlike {output_path}")
     config = Path(target) if target.endswith(".yml") else Path(target) / "config.yml"
     if config.is_file():
-        from nerf_activations.plugin.saved import open_model
+        from nerf_activations.plugin.saved import open_pipeline
 
-        model, x = open_model(config), torch.linspace(-1, 1, 201)
+        model, x = open_pipeline(config).model, torch.linspace(-1, 1, 201)
         layers = {name: layer for name, layer in model.field.named_modules() if isinstance(layer, BKANLayer)}
         if layers:
             figure = plots.plot_edges(x, {name: layer.edge_functions(x).cpu() for name, layer in layers.items()})

@@ -34,7 +34,7 @@ _CURVE_POINTS = 10
 class FitSettings(NetworkSettings):
     """The network, and how long it trains."""
 
-    num_layers: int = 5
+    num_layers: int = 4
     """Hidden layers."""
     layer_width: int | None = None
     """Units in a layer; by default the widest that --max-parameters allows."""
@@ -138,7 +138,7 @@ def train(network: SignalNetwork, points: Tensor, truth: Tensor, settings: FitSe
         if not loss.isfinite():
             raise UserError(f"the loss is not finite at step {step}; try a lower --learning-rate")
         loss.backward()
-        optimiser.step(progress)
+        optimiser.step(step, progress)
         seconds += (time.perf_counter() - start) * (step > 0)
         step += 1
         before, budget = progress, settings.max_train_seconds

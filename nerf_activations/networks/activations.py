@@ -27,7 +27,7 @@ Formula = Callable[..., Tensor]
 class Tuning:
     """Initialisation and learning rate, in multiples of the activation's `unit`."""
 
-    first: float = 6.0
+    first: float = 7.0
     """Standard deviation of the weights on raw coordinates, which span [-1, 1]."""
     hidden: float = 1.5
     """Standard deviation of the other weights, times the root of the fan-in."""
@@ -53,12 +53,16 @@ class Activation:
 
     @functools.cached_property
     def unit(self) -> float:
-        """The change of input that moves the output by 1 where it is steepest in [-2, 2], at the defaults."""
-        half = torch.logspace(-14, 1, 4096, base=2)
-        x = torch.cat([-half, half])
+        """The change of input that moves the output by 1 where it is steepest within two such units of 0.
+
+        Measured at the default parameters. It is 1 for ReLU, 1/a for sin(ax), and 1.65a for the Gaussian.
+        """
+        reach = torch.logspace(-16, 12, 8192, base=2, dtype=torch.float64)
+        x = torch.stack([-reach, reach])
         with torch.enable_grad():
-            (slope,) = torch.autograd.grad(self(x.requires_grad_()).sum(), x)
-        return float(f"{1 / slope.abs().max():.3g}")
+            (slope,) = torch.autograd.grad(self(x.requires_grad_() * 1).sum(), x)
+        steepest = slope.abs().amax(0).cummax(0).values
+        return float(f"{1 / steepest[(steepest * reach >= 2).int().argmax()]:.3g}")
 
     def parameters(self, changes: Mapping[str, float] | None = None) -> dict[str, float]:
         """The defaults, with `changes` applied."""
@@ -72,26 +76,27 @@ class Activation:
         return self.formula(x, **dict(zip(self.defaults, values, strict=True)))
 
 
-_RECTIFIER = Tuning(first=2.0)
+_RECTIFIER = Tuning(first=2.0, rate=0.008)
+_WAVE = Tuning(first=10.0, rate=0.008)
 
 _REGISTRY: dict[str, Activation] = {
     # "Beyond Periodicity", Table 1
     "gaussian": Activation(lambda x, a=0.1: exp(-(x**2) / (2 * a**2))),
     "quadratic": Activation(lambda x, a=10.0: 1 / (1 + (a * x) ** 2)),
-    "multi-quadratic": Activation(lambda x, a=20.0: rsqrt(1 + (a * x) ** 2)),
-    "laplacian": Activation(lambda x, a=0.1: exp(-abs(x) / a)),
+    "multi-quadratic": Activation(lambda x, a=20.0: rsqrt(1 + (a * x) ** 2), Tuning(rate=0.012)),
+    "laplacian": Activation(lambda x, a=0.1: exp(-abs(x) / a), Tuning(rate=0.014)),
     "super-gaussian": Activation(lambda x, a=0.15, b=2.0: exp(-b * x**2 / (2 * a**2))),
-    "expsin": Activation(lambda x, a=10.0: exp(-sin(a * x))),
+    "expsin": Activation(lambda x, a=10.0: exp(-sin(a * x)), Tuning(first=14.0, rate=0.009)),
     # its baselines
     "relu": Activation(lambda x: relu(x), _RECTIFIER),
     "prelu": Activation(lambda x, a=0.25: where(x > 0, x, a * x), _RECTIFIER),
-    "sine": Activation(lambda x, a=30.0: sin(a * x)),
+    "sine": Activation(lambda x, a=30.0: sin(a * x), _WAVE),
     "tanh": Activation(lambda x: tanh(x)),
     "sigmoid": Activation(lambda x: sigmoid(x)),
     "silu": Activation(lambda x: x * sigmoid(x)),
     "softplus": Activation(lambda x, a=10.0: softplus(a * x) / a, _RECTIFIER),
     # later rivals: FINER, the real Gabor wavelet of WIRE, and sin(ax)/ax
-    "finer": Activation(lambda x, a=30.0: sin(a * (abs(x) + 1) * x), Tuning(30.0, 7.0, 0.04)),
+    "finer": Activation(lambda x, a=30.0: sin(a * (abs(x) + 1) * x), _WAVE),
     "gabor": Activation(lambda x, a=10.0, b=5.0: cos(a * x) * exp(-((b * x) ** 2))),
     "sinc": Activation(lambda x, a=30.0: sin(abs(a * x) + 1e-4) / (abs(a * x) + 1e-4)),
     # the cubic B-spline of support [-2, 2], B-KAN's usual basis
@@ -166,5 +171,5 @@ def _checked(label: str, found: Activation | Formula) -> Activation:
     except Exception as error:
         raise UserError(f"activation {label} fails on a tensor: {type(error).__name__}: {error}") from error
     if not fine:
-        raise UserError(f"activation {label} must be elementwise, with a finite slope that is not 0 all over [-2, 2]")
+        raise UserError(f"activation {label} must be elementwise, with a finite slope that is not 0 everywhere")
     return activation

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from nerf_activations.errors import UserError
 
 Kernels = Literal["auto", "torch", "triton"]
 """`auto`: Numba on the CPU, torch elsewhere. `torch`: the plain reference. `triton`: the GPU kernels."""
@@ -19,6 +23,8 @@ def choose_kernels(wanted: Kernels, *tensors: Tensor) -> Literal["numba", "torch
     if wanted == "torch" or any(tensor.dtype != torch.float32 for tensor in tensors):
         return "torch"
     if wanted == "triton":
+        if not (find_spec("triton") and (tensors[0].is_cuda or os.environ.get("TRITON_INTERPRET") == "1")):
+            raise UserError("kernels triton needs Triton and an NVIDIA GPU; choose from: auto, torch")
         return "triton"
     return "numba" if all(tensor.is_cpu for tensor in tensors) else "torch"
 

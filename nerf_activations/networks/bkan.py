@@ -90,10 +90,16 @@ class BKANLayer(nn.Module):
 
             fused = bkan_per_edge.fused if self.knots == "per-edge" else bkan_shared.fused
             y = fused(source, self.values, rows, self.weight, self.shift, self.squeeze)
+        elif source and self.knots == "per-edge":
+            from nerf_activations.networks.gpu.bkan_per_edge import fused as fused_on_gpu
+
+            y = fused_on_gpu(source, self.values, rows, self.weight, self.shift, self.squeeze)
         else:
             chunks = rows.split(max(1, _CHUNK_VALUES // self.shift.numel()))
             recompute = torch.is_grad_enabled() and len(chunks) > 1
-            y = torch.cat([checkpoint(self._sum, c, use_reentrant=False) if recompute else self._sum(c) for c in chunks])
+            y = torch.cat(
+                [checkpoint(self._sum, c, use_reentrant=False) if recompute else self._sum(c) for c in chunks]
+            )
         return y.view(*x.shape[:-1], self.out_features)
 
     def _bases(self, rows: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from nerf_activations.networks.bkan import BKANLayer
 from nerf_activations.networks.mlp import skip_layer
 from nerf_activations.networks.optimiser import Group
 
-K = dict(knot=0.3, kout=0.3, wig=0.3, wig1=1.0, kflr=1.0, kolr=0.3)
+K = dict(knot=0.3, kout=3.0, wig=0.3, wig1=1.0, kflr=1.0, kolr=1.5)
 
 
 def bound(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math, os
+import math
 from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
@@ -14,36 +14,43 @@ if TYPE_CHECKING:
     from nerf_activations.networks.mlp import CoordinateMLP
 
 Init = Literal["ours", "torch", "xavier", "kaiming", "siren"]
-K = dict(enc=2.0, skip=0.0, bias=0.5, out=0.3, center=1, decay=1.0)
+
+_SIREN_OMEGA = 30.0
 
 
 @torch.no_grad()
 def initialise(network: CoordinateMLP, init: Init) -> None:
-    """Set the weights of a network that torch has just built."""
+    """Set the weights of a network that torch has just built. All but `ours` keep torch's biases."""
     check_choice("init", init, get_args(Init))
     if init == "ours":
         _ours(network)
+    for index, layer in enumerate(network.layers):
+        if init == "xavier":
+            nn.init.xavier_normal_(layer.weight)
+        elif init == "kaiming":
+            nn.init.kaiming_normal_(layer.weight)
+        elif init == "siren":
+            limit = math.sqrt(6 / layer.in_features) / _SIREN_OMEGA if index else 1 / layer.in_features
+            layer.weight.uniform_(-limit, limit)
 
 
 def _ours(network: CoordinateMLP) -> None:
-    unit, tuning, exact = network.activation.unit, network.tuning, network.coordinates
-    n = network.in_features
-    for index, layer in enumerate(network.layers[:-1]):
-        layer.weight.normal_(0, unit * tuning.hidden / math.sqrt(layer.out_features if index else n))
-        layer.bias.normal_(0, unit * K["bias"])
-        if index in network.input_layers:
-            if exact and n > exact:
-                octave = torch.arange(n - exact) // (2 * exact)
-                layer.weight[:, exact:n] *= K["enc"] * K["decay"] ** octave
-            if index:
-                layer.weight[:, :n] *= K["skip"]
-            elif exact:
-                layer.weight[:, :exact].normal_(0, unit * tuning.first)
-                centres = torch.empty(layer.out_features, exact).uniform_(-1, 1) * K.get("spread", 0.7)
-                layer.bias.copy_(-(layer.weight[:, :exact] * centres).sum(1))
-        if index and K["center"]:
-            hidden = layer.weight[:, -layer.out_features:]
-            hidden -= hidden.mean(1, keepdim=True)
-    output = network.layers[-1]
-    output.weight.normal_(0, K["out"] / math.sqrt(output.in_features))
+    """One scheme for all activations, in multiples of each one's unit."""
+    unit, tuning = network.activation.unit, network.tuning
+    (first, *hidden, output), exact = network.layers, network.coordinates
+    first.weight.normal_(0, unit * tuning.hidden / math.sqrt(first.in_features))
+    first.bias.normal_(0, unit / 2)
+    if exact:
+        # Each unit's bump or kink passes through a random point of the scene.
+        on_coordinates = first.weight[:, :exact].normal_(0, unit * tuning.first)
+        first.bias.copy_((on_coordinates * torch.empty_like(on_coordinates).uniform_(-0.85, 0.85)).sum(1))
+        first.weight[:, exact:] *= 2
+    for layer in hidden:
+        width = layer.out_features
+        layer.weight.zero_()  # the skip starts closed
+        layer.bias.normal_(0, unit / 2)
+        weights = layer.weight[:, -width:].normal_(0, unit * tuning.hidden / math.sqrt(width))
+        if width > 2:  # most activations have a mean, which would push whole units out of range
+            weights -= weights.mean(1, keepdim=True)
+    output.weight.normal_(0, 0.3 / math.sqrt(output.in_features))
     output.bias.zero_()

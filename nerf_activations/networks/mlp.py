@@ -100,19 +100,30 @@ class CoordinateMLP(nn.Module):
         return output(self.hidden_states(torch.cat(inputs, dim=-1))[-1]).to(output.weight.dtype)
 
     def hidden_states(self, x: Tensor) -> list[Tensor]:
-        """The output of each activated layer, in plain torch."""
+        """The output of each activated layer."""
         states: list[Tensor] = []
         for index, (layer, values) in enumerate(zip(self.layers, self.values, strict=False)):
             if index in self.input_layers:
                 exact, rest = self.coordinates, torch.cat([x[..., self.coordinates :], *states[-1:]], dim=-1)
                 with torch.autocast(x.device.type, enabled=False):
-                    sums = nn.functional.linear(x[..., :exact].to(layer.bias.dtype), layer.weight[:, :exact], layer.bias)
+                    sums = nn.functional.linear(
+                        x[..., :exact].to(layer.bias.dtype), layer.weight[:, :exact], layer.bias
+                    )
                 if rest.shape[-1]:
                     sums = sums + nn.functional.linear(rest, layer.weight[:, exact:])
             else:
                 sums = layer(states[-1])
-            states.append(self.activation(sums, *values))
+            states.append(self._activate(sums, values))
         return states
+
+    def _activate(self, sums: Tensor, values: Tensor) -> Tensor:
+        wanted = choose_kernels(self.kernels, values) == "triton" and not values.requires_grad
+        if wanted and (source := scalar_source(self.activation)):
+            from nerf_activations.networks.gpu.activation import fused_activation
+
+            return fused_activation(source, values, sums)
+        # In bf16 each of the formula's steps would round.
+        return self.activation(sums.to(values.dtype), *values)
 
     def groups(self) -> list[Group]:
         """The parameters, for the optimiser. Layers that feed the activation learn in its unit."""
@@ -122,4 +133,4 @@ class CoordinateMLP(nn.Module):
         return groups if self.log_factors is None else [*groups, Group([self.log_factors], 0.1)]
 
 
-K = dict(olr=0.5, flr=1.0)
+K = dict(olr=1.0, flr=1.0)

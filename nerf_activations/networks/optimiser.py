@@ -12,7 +12,7 @@ from torch import Tensor
 
 Method = Literal["soap", "muon", "adam"]
 
-K = dict(b1=0.9, b2=0.95, bs=0.99, pf=10, warm=0.03, flat=0.0, wd=0.0, pw=1.0)
+K = dict(b1=0.9, b2=0.95, bs=0.99, pf=10, warm=0.03, flat=0.0, wd=0.0, pw=0.4)
 
 
 @dataclass
@@ -26,9 +26,13 @@ class Group:
     """The tensors are one layer: a (out, in) weight and its bias, or a B-KAN's (in, node, out) weight."""
 
 
-def schedule(progress: float) -> float:
-    """The share of the peak learning rate: up in a line over the first 3% of training, then down to 0."""
-    return min(0.02 + progress / K["warm"], 1.0, max(0.0, (1 - progress) / (1 - K["flat"]))) ** K["pw"]
+def schedule(step: int, progress: float) -> float:
+    """The share of the peak learning rate.
+
+    It rises over 30 steps and falls in a line to 0 with `progress`. It also sinks with the step, so that one peak
+    suits a run of seconds and a run of hours.
+    """
+    return min(1.0, (step + 1) / 30) * max(0.0, 1 - progress) * (1 + step / 1000) ** -K["pw"]
 
 
 class Optimiser:
@@ -45,11 +49,11 @@ class Optimiser:
         if sorted_groups[False]:
             self.parts.append(torch.optim.Adam(sorted_groups[False], betas=(0.9, 0.99), eps=1e-15, fused=True))
 
-    def step(self, progress: float) -> None:
+    def step(self, step: int, progress: float) -> None:
         """Apply the gradients, and clear them. `progress` runs from 0 to 1 over training."""
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = self.learning_rate * schedule(progress) * group["unit"]
+                group["lr"] = self.learning_rate * schedule(step, progress) * group["unit"]
             part.step()
             part.zero_grad()
 

@@ -13,7 +13,7 @@ from nerf_activations.errors import UserError, check_choice, check_range
 from nerf_activations.networks.activations import Tuning, absolute_source, activation_names, get_activation
 from nerf_activations.networks.backend import Kernels, Precision, choose_kernels, uses_bf16
 from nerf_activations.networks.bkan import BKANLayer, Knots
-from nerf_activations.networks.bkan_network import K, BKANNetwork
+from nerf_activations.networks.bkan_network import BKANNetwork, K
 from nerf_activations.networks.initialisation import Init
 from nerf_activations.networks.mlp import CoordinateMLP
 from nerf_activations.networks.optimiser import Method
@@ -81,15 +81,17 @@ class NetworkSettings:
         formula, is_bkan = get_activation(self.formula_source), self.activation == BKAN
         values = formula.parameters(parse_parameters(self.activation_parameters))
         self.activation_parameters = ",".join(f"{name}={value!r}" for name, value in values.items())
+        if not formula(torch.tensor([0.0, 0.1]), *map(torch.tensor, values.values())).isfinite().all():
+            raise UserError(f"{self.formula_source} is not finite at or near 0 ({self.activation_parameters})")
         self.fill("layer_width", 48 if is_bkan else 256, 1, MAX_WIDTH)
         self.fill("num_layers", None, 1, MAX_LAYERS)
         self.fill("num_nodes", None, 1, MAX_NODES)
         self.fill("coordinate_nodes", min(round(48 * bandwidth), MAX_NODES), 1, MAX_NODES)
         tuning = Tuning() if is_bkan else formula.tuning
         self.fill("first_scale", tuning.first * (1 / 3 if encoded else bandwidth), 0)
-        self.fill("hidden_scale", tuning.hidden * (0.6 if encoded else 1), 0)
+        self.fill("hidden_scale", tuning.hidden * (0.6 if encoded else bandwidth**0.4), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        self.fill("learning_rate", tuning.rate * size, 0)
+        self.fill("learning_rate", tuning.rate * size * (1 if encoded else bandwidth**0.25), 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):
@@ -127,7 +129,14 @@ class NetworkSettings:
             nodes = first_nodes if first else self.num_nodes
             wiggle = K["wig1"] if first and coordinates == in_features else K["wig"]
             return BKANLayer(
-                inputs, outputs, nodes, self.basis, self.knots, parameters=parameters, wiggle=wiggle, kernels=self.kernels
+                inputs,
+                outputs,
+                nodes,
+                self.basis,
+                self.knots,
+                parameters=parameters,
+                wiggle=wiggle,
+                kernels=self.kernels,
             )
 
         return BKANNetwork(in_features, out_features, self.num_layers, self.width, make_layer, coordinates > 0)

@@ -25,7 +25,9 @@ HEADER = "nerf_activations"
 
 def check_version(version: object, what: str) -> None:
     if version != FORMAT_VERSION:
-        raise UserError(f"{what} has format {version}, and this release reads {FORMAT_VERSION}; upgrade nerf-activations")
+        raise UserError(
+            f"{what} has format {version}, and this release reads {FORMAT_VERSION}; upgrade nerf-activations"
+        )
 
 
 def header(config: ActivationModelConfig) -> dict[str, Any]:

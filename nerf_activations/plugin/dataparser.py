@@ -74,7 +74,9 @@ class SceneParser(DataParser):
         self.splits.frames["train"] = train = self.splits.frames["train"][:: config.train_every]
         pixels = sum(frame.height * frame.width for frame in train) // config.downscale_factor**2
         if pixels > MAX_TRAINING_PIXELS:
-            raise UserError(f"{pixels:,.0f} training pixels; the limit is {MAX_TRAINING_PIXELS:,}. Use downscale-factor")
+            raise UserError(
+                f"{pixels:,.0f} training pixels; the limit is {MAX_TRAINING_PIXELS:,}. Use downscale-factor"
+            )
         for frame in {frame for frames in self.splits.frames.values() for frame in frames}:
             if min(frame.height, frame.width) // config.downscale_factor < SSIM_WINDOW:
                 size = f"{frame.width}×{frame.height} over downscale-factor {config.downscale_factor}"

@@ -25,7 +25,9 @@ def train_arguments(method: str, flags: Mapping[str, Any], data: Path) -> tuple[
     """
     if method not in METHODS:
         name = method.removesuffix("-nerf")
-        method, flags = (f"{name}-nerf", flags) if f"{name}-nerf" in METHODS else ("gaussian-nerf", {"activation": name, **flags})
+        method, flags = (
+            (f"{name}-nerf", flags) if f"{name}-nerf" in METHODS else ("gaussian-nerf", {"activation": name, **flags})
+        )
     default = copy.deepcopy(METHODS[method])
     arguments = as_arguments({**full_names(flags, flag_names(default)), "data": data})
     config = parse(default, arguments)

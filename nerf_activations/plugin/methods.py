@@ -9,7 +9,9 @@ from nerf_activations.plugin.trainer_config import ActivationTrainerConfig
 
 def _method(activation: str, description: str) -> MethodSpecification:
     pipeline = ActivationPipelineConfig(model=ActivationModelConfig(activation=activation))
-    return MethodSpecification(ActivationTrainerConfig(method_name=f"{activation}-nerf", pipeline=pipeline), description)
+    return MethodSpecification(
+        ActivationTrainerConfig(method_name=f"{activation}-nerf", pipeline=pipeline), description
+    )
 
 
 gaussian = _method("gaussian", "NeRF with the Gaussian activation exp(-x²/2a²).")

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 ON_REQUEST = {"normals": 3, "lipschitz": 1}
 """Outputs that cost more than the picture does, and their channels."""
-K = dict(aw=0.1, mid=1.0, huber=0.0)
 _SAMPLES_PER_CHUNK = 1 << 19
 
 
@@ -133,7 +132,7 @@ class ActivationModel(Model):
         truth = rgba[: len(sums)] / 255
         colour, opacity = sums[:, :3] - truth[:, :3] * truth[:, 3:], sums[:, 3:4] - truth[:, 3:]
         scored = (colour - opacity * self.background).square().mean(1)
-        return scored, scored + K["aw"] * opacity[:, 0].square() if self.has_alpha else scored
+        return scored, scored + self.config.opacity_loss * opacity[:, 0].square() if self.has_alpha else scored
 
     def get_loss_dict(self, outputs: Any, batch: Any, metrics_dict: Any = None) -> dict[str, Tensor]:
         """`outputs` is a `Rendering`. Each ray's errors go into `metrics_dict`."""
@@ -144,8 +143,6 @@ class ActivationModel(Model):
         scored, loss = self.errors(outputs.sums, batch["rgba"])
         if metrics_dict is not None:
             metrics_dict.update(scored=scored.detach(), loss=loss.detach() * batch["valid"][:count])
-        if K["huber"]:
-            loss = (loss + K["huber"] ** 2).sqrt()
         losses = {"rgb_loss": loss @ weights, **outputs.losses}
         if outputs.coarse_sums is not None:
             losses["rgb_loss_coarse"] = self.errors(outputs.coarse_sums, batch["rgba"])[1] @ weights
@@ -192,7 +189,9 @@ class ActivationModel(Model):
         extras = {name.removeprefix("raw-") for name in requested}
         parts = []
         for rows in self.chunks(torch.Size(shape).numel()):
-            origins, directions, nears, fars = (x if x is None else x[rows].to(self.device) for x in (*columns, None, None)[:4])
+            origins, directions, nears, fars = (
+                x if x is None else x[rows].to(self.device) for x in (*columns, None, None)[:4]
+            )
             assert origins is not None and directions is not None
             parts.append(self._outputs(self._render(origins, directions, nears, fars), origins, extras))
         outputs = {key: torch.cat([part[key] for part in parts]).view(*shape, -1).to(device) for key in parts[0]}
@@ -223,7 +222,11 @@ class ActivationModel(Model):
             metrics["lpips"] = distance
         opacity = outputs["accumulation"]
         depth = colormaps.apply_depth_colormap(outputs["depth"], accumulation=opacity)
-        return metrics, {"img": torch.cat([truth, image], dim=1), "accumulation": opacity.expand_as(image), "depth": depth}
+        return metrics, {
+            "img": torch.cat([truth, image], dim=1),
+            "accumulation": opacity.expand_as(image),
+            "depth": depth,
+        }
 
 
 def _blend(rendering: Rendering, function: Callable[[Tensor], Tensor]) -> Tensor:

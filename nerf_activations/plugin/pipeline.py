@@ -60,7 +60,9 @@ class ActivationPipeline(VanillaPipeline):
                 print(*data.dataparser.splits.notes, sep="\n", end="\n" * bool(data.dataparser.splits.notes))
             scene.choose_sampler(config.model, data)
             found = scene.measure(config.model, data) if config.fresh else None
-            self._model = config.model.setup(scene_box=data.train_dataset.scene_box, num_train_data=len(data.train_dataset))
+            self._model = config.model.setup(
+                scene_box=data.train_dataset.scene_box, num_train_data=len(data.train_dataset)
+            )
         self.model.background.copy_(torch.tensor(data.dataparser.background))
         self.model.has_alpha = data.dataparser.kind == "masked"
         if found:
@@ -75,7 +77,9 @@ class ActivationPipeline(VanillaPipeline):
     def _share_box(self) -> None:
         """`ns-export tsdf` takes its volume from the parser's box."""
         box = self.model.box.cpu()
-        self.model.scene_box.aabb = self.datamanager.train_dataparser_outputs.scene_box.aabb = box + 0.03 * (box - box.flip(0))
+        self.model.scene_box.aabb = self.datamanager.train_dataparser_outputs.scene_box.aabb = box + 0.03 * (
+            box - box.flip(0)
+        )
 
     def checkpoint_state(self) -> dict[str, Any]:
         return {**self.state_dict(), checkpoints.HEADER: checkpoints.header(self.config.model)}
@@ -112,12 +116,20 @@ class ActivationPipeline(VanillaPipeline):
         bundle, batch = self.datamanager.next_train(step)
         rendering, errors = self.model.render(bundle), dict[str, Tensor]()
         losses = self.model.get_loss_dict(rendering, batch, errors)
-        rays, samples = len(rendering.sums), len(rendering.weights) + 64 * len(rendering.sums) * (rendering.coarse_sums is not None)
+        rays, samples = (
+            len(rendering.sums),
+            len(rendering.weights) + 64 * len(rendering.sums) * (rendering.coarse_sums is not None),
+        )
         self.datamanager.error_map.report(batch["pixels"][:rays], errors["loss"])
         if budget := self.model.sample_budget:  # a few more than fit, since the marcher stops at the budget
-            self.datamanager.set_train_rays_per_batch(min(int(1.03 * rays * budget / max(samples, 1)) + 1, 4 * rays + 16, _MAX_RAYS))
+            self.datamanager.set_train_rays_per_batch(
+                min(int(1.03 * rays * budget / max(samples, 1)) + 1, 4 * rays + 16, _MAX_RAYS)
+            )
         uniform = batch["valid"][:rays] / batch["chances"][:rays]
-        metrics = {"squared_error": errors["scored"] @ uniform / uniform.sum(), "opacity": rendering.sums[:, 3].detach().max()}
+        metrics = {
+            "squared_error": errors["scored"] @ uniform / uniform.sum(),
+            "opacity": rendering.sums[:, 3].detach().max(),
+        }
         return rendering, losses, metrics
 
     @torch.no_grad()

@@ -5,12 +5,12 @@ from pathlib import Path
 from nerfstudio.utils.eval_utils import eval_setup
 
 from nerf_activations.errors import UserError
-from nerf_activations.plugin.model import ActivationModel
+from nerf_activations.plugin.pipeline import ActivationPipeline
 
 
-def open_model(config: Path) -> ActivationModel:
-    """The model of a run's `config.yml`, with its latest weights, in eval mode."""
-    model = eval_setup(config, test_mode="inference")[1].model
-    if not isinstance(model, ActivationModel):
+def open_pipeline(config: Path) -> ActivationPipeline:
+    """The model and the test views of a run's `config.yml`, with its latest weights, in eval mode."""
+    pipeline = eval_setup(config)[1]
+    if not isinstance(pipeline, ActivationPipeline):
         raise UserError(f"{config} is not a run of a nerf-activations method")
-    return model
+    return pipeline

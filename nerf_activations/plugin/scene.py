@@ -17,7 +17,7 @@ from nerf_activations.rendering.hull import View, find_box, pixel_footprint
 if TYPE_CHECKING:
     from nerf_activations.plugin.model_config import ActivationModelConfig
 
-K = dict(res=0.7)
+K = dict(res=0.5)
 
 
 @dataclass

@@ -91,7 +91,9 @@ class ActivationTrainer(Trainer):
     def _introduce(self) -> None:
         config, data = self.config.pipeline.model, self.pipeline.datamanager
         cameras, parameters = data.train_dataset.cameras, count_parameters(self.pipeline.model)
-        print(f"Field: {config.describe()}, encoding {config.encoding}, {config.sampler} sampler, {parameters:,} parameters")
+        print(
+            f"Field: {config.describe()}, encoding {config.encoding}, {config.sampler} sampler, {parameters:,} parameters"
+        )
         size = f"{int(cameras.width[0])}×{int(cameras.height[0])}"
         print(f"Data: {len(cameras)} training views of {size}, {len(data.eval_dataset)} val views")
         print(f"Path: {config.describe_path(torch.device(self.device))}")
@@ -133,7 +135,11 @@ class ActivationTrainer(Trainer):
                 if self._first_step:
                     self.seconds += duration
                 else:  # it compiles kernels, so the clock starts after it
-                    self._first_step = {"started": self._created, "first_step_ended": time.time(), "first_step": duration}
+                    self._first_step = {
+                        "started": self._created,
+                        "first_step_ended": time.time(),
+                        "first_step": duration,
+                    }
                 self.steps_done += 1
                 if comms.is_main_process():
                     self._report(step, duration, losses, metrics)
@@ -159,13 +165,15 @@ class ActivationTrainer(Trainer):
             raise self._failure(f"the loss is not finite at step {step}")
         if self._empty_steps >= _EMPTY_STEPS:
             raise self._failure(f"the field has been empty since step {step - _EMPTY_STEPS + 1}")
-        self.optimiser.step(progress)
+        self.optimiser.step(step, progress)
         return losses, metrics
 
     def _failure(self, cause: str) -> UserError:
         steps = checkpoints.saved_steps(self.checkpoint_dir)
         kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint was saved"
-        return UserError(f"{cause}. {kept}. Try a lower --pipeline.model.learning-rate, or check the activation's range")
+        return UserError(
+            f"{cause}. {kept}. Try a lower --pipeline.model.learning-rate, or check the activation's range"
+        )
 
     def _report(self, step: int, duration: float, losses: dict[str, torch.Tensor], metrics: dict[str, float]) -> None:
         psnr = decibels(metrics["squared_error"])

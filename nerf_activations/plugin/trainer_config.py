@@ -117,7 +117,9 @@ class ActivationTrainerConfig(TrainerConfig):
         if self.max_train_seconds is not None:
             check_range("max-train-seconds", self.max_train_seconds, 0.001)
         resumed, folder = self.checkpoint_to_resume(), self.get_checkpoint_dir()
-        if (steps := checkpoints.saved_steps(folder)) and resumed != checkpoints.checkpoint_path(folder.resolve(), steps[-1]):
+        if (steps := checkpoints.saved_steps(folder)) and resumed != checkpoints.checkpoint_path(
+            folder.resolve(), steps[-1]
+        ):
             raise UserError(f"{folder} holds another run's checkpoint; give it to --load-dir, or change --timestamp")
 
     def checkpoint_to_resume(self) -> Path | None:
@@ -125,7 +127,9 @@ class ActivationTrainerConfig(TrainerConfig):
             return self.load_checkpoint and self.load_checkpoint.resolve()
         for folder in (self.load_dir, self.load_dir / self.relative_model_dir):
             if steps := checkpoints.saved_steps(folder):
-                return checkpoints.checkpoint_path(folder.resolve(), steps[-1] if self.load_step is None else self.load_step)
+                return checkpoints.checkpoint_path(
+                    folder.resolve(), steps[-1] if self.load_step is None else self.load_step
+                )
         raise UserError(f"there is no checkpoint in {self.load_dir}")
 
     def write(self) -> None:

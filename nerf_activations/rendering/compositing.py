@@ -42,4 +42,8 @@ def implementation(kernels: str) -> Callable[[Tensor, Tensor, Samples], tuple[Te
         from nerf_activations.rendering import compositing_cpu
 
         return compositing_cpu.composite
+    if kernels == "triton":
+        from nerf_activations.rendering import compositing_triton
+
+        return compositing_triton.composite
     return composite

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from nerf_activations.rendering import marching
 from nerf_activations.rendering.hull import View, carve, lattice_points
 from nerf_activations.rendering.marching import Lattice, Rays, Samples
 
-K = dict(alpha=0.03, am=0.5, opaque=4.0, op2=0.5, spc=1.0, spc2=1.6, ref=0.06, mem=0.0, margin=2.0, ex=0.0, exp=3.0, fr=40)
+K = dict(alpha=0.03, am=0.25, opaque=4.0, op2=1.5, spc=1.0, spc2=2.6, ref=0.06, fr=60, mat=4000)
 _CARVED = -10.0
 _CHUNK = 1 << 15
 _FIRST_REFRESH = 40
@@ -79,7 +78,7 @@ class OccupancyGrid(nn.Module):
             return False
         wait = min(step / 2, int(self.hull.sum()) / budget / K["ref"])
         self.next_refresh.fill_(step + max(_FIRST_REFRESH // 2, int(wait)))
-        self.refresh(log_density, progress)
+        self.refresh(log_density, 1 - (1 - 0.25 * progress) * K["mat"] / (K["mat"] + step))
         return True
 
     @torch.no_grad()
@@ -91,22 +90,22 @@ class OccupancyGrid(nn.Module):
         faintest = K["alpha"] * K["am"] ** progress / step
         # While the whole field is still faint, its denser part stays.
         threshold = max(_CARVED + 1, math.log(min(faintest, 0.5 * float(values.exp().mean()))))
-        if K["mem"]:
-            values = torch.maximum(values, self.log_density[self.hull].clamp(max=threshold + K["margin"]) - K["mem"])
         self.marching.copy_(torch.tensor([step, threshold, K["opaque"] + K["op2"] * progress]))
         self.log_density = torch.full_like(self.log_density, _CARVED).masked_scatter_(self.hull, values)
 
     def march(self, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
         """See `marching.march`."""
-        lattice = self.lattice
-        if choose_kernels(self.kernels, rays.origins, lattice.log_density) != "numba":
+        lattice, kernels = self.lattice, choose_kernels(self.kernels, rays.origins, self.log_density)
+        if kernels == "torch":
             return marching.march(lattice, rays, offsets, budget)
+        if kernels == "triton":
+            from nerf_activations.rendering import marching_triton
+
+            return marching_triton.march(lattice, rays, offsets, budget)
         from nerf_activations.rendering import marching_cpu
 
         if "blocks" not in self._cache:
-            self._cache["blocks"] = marching_cpu.clearance(replace(lattice, threshold=max(-9, lattice.threshold - K["ex"])))
-        if budget and K["ex"]:
-            lattice = replace(lattice, threshold=max(-9, lattice.threshold - K["ex"] * float(torch.rand(1)) ** K["exp"]))
+            self._cache["blocks"] = marching_cpu.clearance(lattice)
         return marching_cpu.march(lattice, self._cache["blocks"], rays, offsets, budget)
 
 

@@ -40,7 +40,9 @@ class _Thinned(torch.autograd.Function):
         return None, None, None, *torch.autograd.grad(outputs, ctx.parameters, kept, allow_unused=True)
 
 
-def thinned(function: Callable[..., Tensor], inputs: Sequence[Tensor], parameters: Sequence[Tensor], count: int) -> Tensor:
+def thinned(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], parameters: Sequence[Tensor], count: int
+) -> Tensor:
     """`function(*inputs)`, row by row, whose backward pass recomputes `count` rows and reaches `parameters` alone."""
     if count >= len(inputs[0]):
         return function(*inputs)

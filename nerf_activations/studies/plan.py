@@ -20,7 +20,15 @@ from nerf_activations.networks.settings import BKAN
 from nerf_activations.studies.job import Run
 from nerf_activations.studies.spec import Study
 
-_SET_BY_STUDY = ("data", "output-dir", "experiment-name", "timestamp", "seed", "max-train-seconds", "max-num-iterations")
+_SET_BY_STUDY = (
+    "data",
+    "output-dir",
+    "experiment-name",
+    "timestamp",
+    "seed",
+    "max-train-seconds",
+    "max-num-iterations",
+)
 
 
 def plan(study: Study, study_folder: Path, data: list[Path], output_dir: Path) -> list[Run]:
@@ -62,7 +70,9 @@ def _scenes(study: Study, study_folder: Path, data: list[Path], output_dir: Path
     paths = list(dict.fromkeys(path.resolve() for path in given))
     if study.task == "fit":
         suffixes = (*SUFFIXES, *fitting.SIGNAL_SUFFIXES)
-        listed = ([f for f in sorted(p.iterdir()) if f.suffix.lower() in suffixes] if p.is_dir() else [p] for p in paths)
+        listed = (
+            [f for f in sorted(p.iterdir()) if f.suffix.lower() in suffixes] if p.is_dir() else [p] for p in paths
+        )
         paths = [path for group in listed for path in group]
     if not paths:
         raise UserError("no data: give --data, or scenes in the study file")

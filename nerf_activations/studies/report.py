@@ -101,7 +101,9 @@ def _pictures(runs: list[Record], folder: Path) -> list[dict[str, Any]]:
     firsts = [group[0] for group in grouped(runs, "method", "settings").values()]
     paths = [folder / "runs" / run["folder"] / run["picture"] for run in firsts]
     if Path(firsts[0]["data"]).suffix.lower() in SIGNAL_SUFFIXES:
-        return [{"name": _label(run), "plot": _embedded(Image.open(path))} for run, path in zip(firsts, paths, strict=True)]
+        return [
+            {"name": _label(run), "plot": _embedded(Image.open(path))} for run, path in zip(firsts, paths, strict=True)
+        ]
     if firsts[0]["task"] == "nerf":
         pairs = [over(read_rgba(path)).chunk(2, dim=1) for path in paths]
     else:

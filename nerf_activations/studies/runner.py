@@ -38,7 +38,9 @@ def run_study(name: str, data: list[Path], output_dir: Path, slurm: dict[str, st
         for count, folder in enumerate(ended, start=len(by_folder) - len(waiting) + 1):
             if (result := job.read_result(folder)) is None:  # the job itself was killed
                 write_json(folder / "result.json", result := {"status": "failed", "version": job.FORMAT_VERSION})
-            outcome = f"{result['psnr']:.2f} dB" if result["status"] == "finished" else f"FAILED, see {folder / 'log.txt'}"
+            outcome = (
+                f"{result['psnr']:.2f} dB" if result["status"] == "finished" else f"FAILED, see {folder / 'log.txt'}"
+            )
             print(f"[{count}/{len(by_folder)}] {by_folder[folder]}: {outcome}", flush=True)
     except KeyboardInterrupt:
         raise SystemExit("Stopped. The same command goes on from here.") from None

@@ -88,7 +88,9 @@ def _checked(given: Any, name: str) -> Study:
         title=str(given.get("title", name)),
         task=given.get("task", "nerf"),
         flags=_flags("flags", given.get("flags")),
-        variants={key: _flags(f"variant {key!r}", value) for key, value in _mapping("variants", given.get("variants")).items()},
+        variants={
+            key: _flags(f"variant {key!r}", value) for key, value in _mapping("variants", given.get("variants")).items()
+        },
         scenes=_texts("scenes", given["scenes"]) if "scenes" in given else [],
         seeds=[_number("seeds", seed, int, 0) for seed in _texts("seeds", given.get("seeds", "0"))],
         seconds=_number("seconds", given["seconds"], float, 0.001) if "seconds" in given else None,

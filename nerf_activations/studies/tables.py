@@ -13,7 +13,18 @@ Record = dict[str, Any]
 Rows = Sequence[Sequence[Any]]
 
 _MEASURES = {"psnr": ("PSNR", 2), "ssim": ("SSIM", 3), "lpips": ("LPIPS", 3)}
-_RUN_COLUMNS = ("scene", "method", "settings", "seed", "status", *_MEASURES, "parameters", "train_seconds", "steps", "folder")
+_RUN_COLUMNS = (
+    "scene",
+    "method",
+    "settings",
+    "seed",
+    "status",
+    *_MEASURES,
+    "parameters",
+    "train_seconds",
+    "steps",
+    "folder",
+)
 
 
 def grouped(records: list[Record], *keys: str) -> dict[tuple[Any, ...], list[Record]]:
@@ -35,16 +46,26 @@ def _mean(values: list[float], digits: int) -> str:
 
 def summary_table(records: list[Record]) -> tuple[list[str], list[list[str]]]:
     """A row for each scene, method and setting, over its seeds; then, with several scenes, their mean."""
-    measures = {key: value for key, value in _MEASURES.items() if any(record.get(key) is not None for record in records)}
+    measures = {
+        key: value for key, value in _MEASURES.items() if any(record.get(key) is not None for record in records)
+    }
     groups = grouped(records, "scene", "method", "settings")
     if len(scenes := grouped(records, "scene")) > 1:
         for (method, settings), runs in grouped(records, "method", "settings").items():
-            groups[f"mean of {len(scenes)}", method, settings] = [_over_scenes(each) for each in grouped(runs, "seed").values()]
+            groups[f"mean of {len(scenes)}", method, settings] = [
+                _over_scenes(each) for each in grouped(runs, "seed").values()
+            ]
     rows = []
     for names, runs in groups.items():
         good = finished(runs)
-        row = [_mean([run[key] for run in good if run.get(key) is not None], digits) for key, (_, digits) in measures.items()]
-        row += [f"{statistics.fmean(run[key] for run in good):,.0f}" if good else "" for key in ("parameters", "train_seconds", "steps")]
+        row = [
+            _mean([run[key] for run in good if run.get(key) is not None], digits)
+            for key, (_, digits) in measures.items()
+        ]
+        row += [
+            f"{statistics.fmean(run[key] for run in good):,.0f}" if good else ""
+            for key in ("parameters", "train_seconds", "steps")
+        ]
         rows.append([*names, *row, str(len(good)) + f" ({len(runs) - len(good)} failed)" * (len(good) < len(runs))])
     titles = [title for title, _ in measures.values()]
     return ["Scene", "Method", "Settings", *titles, "Parameters", "Seconds", "Steps", "Seeds"], rows
@@ -54,7 +75,11 @@ def _over_scenes(runs: list[Record]) -> Record:
     """One seed's mean. If a scene failed there is none: the others alone would flatter or wrong it."""
     if finished(runs) != runs:
         return {"status": "failed"}
-    keys = [key for key in (*_MEASURES, "parameters", "train_seconds", "steps") if all(run.get(key) is not None for run in runs)]
+    keys = [
+        key
+        for key in (*_MEASURES, "parameters", "train_seconds", "steps")
+        if all(run.get(key) is not None for run in runs)
+    ]
     return {"status": "finished", **{key: statistics.fmean(run[key] for run in runs) for key in keys}}
 
 
@@ -82,7 +107,15 @@ _LATEX = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
         **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-        **{"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "×": r"$\times$", "[": "{[}", "*": "{*}", "\n": " "},
+        **{
+            "<": r"\textless{}",
+            ">": r"\textgreater{}",
+            "±": r"$\pm$",
+            "×": r"$\times$",
+            "[": "{[}",
+            "*": "{*}",
+            "\n": " ",
+        },
     }
 )
 

@@ -12,8 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from nerf_activations.networks.cpu.functions import on_lanes
 from nerf_activations.networks.cpu.launch import Thread, launch, scratch
-from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, register, span, vectors
+from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch
 
 
 @dataclass(frozen=True)

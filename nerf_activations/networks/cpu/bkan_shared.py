@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 from nerf_activations.networks.cpu.bkan_per_edge import Shape
 from nerf_activations.networks.cpu.launch import Thread, launch, scratch
 from nerf_activations.networks.cpu.matmul import Packing, Product, matmul, values_per_word
-from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, register, span, vectors
+from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
 
 _CHUNK = 256
 """About how many columns of the expansion exist at a time."""
@@ -116,7 +116,9 @@ def _backward(
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Any, values: Tensor, x: Tensor, weight: Tensor, shift: Tensor, squeeze: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, plan: Any, values: Tensor, x: Tensor, weight: Tensor, shift: Tensor, squeeze: Tensor
+    ) -> Tensor:
         # Spare columns have no weight; their knots only keep the basis away from 0, where it may be singular.
         knots = torch.cat([plan.arrange(each, 0.37).reshape(-1, LANES) for each in (shift, squeeze)], dim=1)
         flat, y = pad(weight.flatten(), (1, 0)), torch.empty(len(x), plan.shape.outputs)
@@ -129,7 +131,11 @@ class _Fused(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, ...]:
         plan, (values, x, knots, flat), threads = ctx.plan, ctx.saved_tensors, torch.get_num_threads()
-        gradients = torch.empty_like(x), torch.zeros(threads, *knots.shape), torch.zeros(threads, plan.columns, plan.outputs)
+        gradients = (
+            torch.empty_like(x),
+            torch.zeros(threads, *knots.shape),
+            torch.zeros(threads, plan.columns, plan.outputs),
+        )
         tensors = values, x, knots, plan.backward(flat), y_gradient.contiguous(), *gradients
         launch(_backward, plan, len(x), scratch(plan.scratch_words), *tensors)
         to_knots = [plan.restore(half.reshape(-1, 1)) for half in gradients[1].sum(0).split(LANES, dim=1)]

@@ -14,8 +14,8 @@ from torch.autograd.function import once_differentiable
 from nerf_activations.networks.cpu.functions import on_lanes
 from nerf_activations.networks.cpu.launch import Layout, Thread, launch, scratch
 from nerf_activations.networks.cpu.matmul import Packing, Product, matmul, values_per_word
-from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, register, span, vectors
+from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
 
 HIDDEN = -1
 """The source that is the previous layer. Sources from 0 up are the network's inputs."""
@@ -127,7 +127,9 @@ def _forward(
                     tile.store_left(row, column, (data + real_row * width + column).load(count), per_word)
         for index, layer in enumerate(plan.layers):
             last = layer is plan.layers[-1]
-            products = [Product(exact, Operand.placed(floats, layer.exact), shape.coordinates, 1)] if layer.exact else []
+            products = (
+                [Product(exact, Operand.placed(floats, layer.exact), shape.coordinates, 1)] if layer.exact else []
+            )
             for block in layer.blocks:
                 if block.source != 0 or block.depth > shape.coordinates:
                     right = Operand.placed(weights, block.forward)
@@ -180,7 +182,9 @@ def _backward(
                 totals = [register(0) for _ in parameters if shape.learnt]
                 for row in span(0, TILE, per_word):
                     for column in span(0, plan.width, LANES):
-                        results = [formula(before.at(row + each, column).load(), *parameters) for each in range(per_word)]
+                        results = [
+                            formula(before.at(row + each, column).load(), *parameters) for each in range(per_word)
+                        ]
                         arriving = [source_gradients[HIDDEN].at(row + each, column).load() for each in range(per_word)]
                         pairs = list(zip(results, arriving, strict=True))
                         sources[HIDDEN].store_right(row, column, [result[0] for result in results])

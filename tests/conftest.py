@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def scene(tmp_path_factory):
+    from nerf_activations.analysis.synthetic import write_scene
+
+    folder = tmp_path_factory.mktemp("data") / "scene"
+    write_scene(folder, size=48, train=24, val=2, test=3)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def run(scene, tmp_path_factory):
+    """A run that has learnt the scene, trained by the `ns-train` program itself."""
+    from commands import SMALL, execute
+
+    folder = tmp_path_factory.mktemp("run")
+    place = f"--data={scene}", f"--output-dir={folder}", "--timestamp=run"
+    output = execute(
+        "ns-train",
+        "gaussian-nerf",
+        *place,
+        *SMALL,
+        "--max-num-iterations=500",
+        "--viewer.quit-on-train-completion=True",
+    )
+    (folder / "output.txt").write_text(output)
+    return folder / "scene" / "gaussian-nerf" / "run"

@@ -1,0 +1,53 @@
+"""Rays, lattices and samples that several kinds of kernel are tested on."""
+
+import torch
+
+from nerf_activations.rendering.hull import lattice_points
+from nerf_activations.rendering.marching import Lattice, Rays, Samples
+
+
+def blobs(device="cpu", count=400):
+    """Three balls of density in a box with unequal sides, and rays through it."""
+    shape = (33, 25, 18)
+    points = lattice_points(-(torch.tensor(shape) - 1) / 32, 1 / 16, shape)
+    centres = torch.tensor([[0.5, 0.2, 0.0], [-0.6, -0.4, 0.2], [0.0, 0.7, -0.5]])
+    log_density = (5 - 22 * torch.cdist(points, centres).amin(1)).clamp(min=-10).view(shape)
+    origins = torch.randn(count, 3) * 1.5
+    directions = torch.nn.functional.normalize(
+        centres[torch.randint(3, (count,))] + 0.2 * torch.randn(count, 3) - origins
+    )
+    directions[:3] = torch.eye(3)
+    rays = Rays(*(x.to(device) for x in (origins, directions, torch.rand(count), 1 + 4 * torch.rand(count))))
+    return Lattice(log_density.to(device), 1 / 16, 0.03, -1.0, 4.0), rays, torch.rand(count).to(device)
+
+
+def assert_same_samples(got, expected):
+    assert len(expected.distances) > 200
+    torch.testing.assert_close(vars(got), vars(expected), atol=1e-5, rtol=0)
+
+
+def packed(counts, device="cpu"):
+    starts = torch.tensor([0, *counts]).cumsum(0).to(device)
+    distances = torch.rand(sum(counts)).to(device)
+    return Samples(distances.new_zeros(len(distances), 3), distances.new_zeros(len(distances), 3), distances, starts)
+
+
+def composite_with_gradients(composite, depths, colours, samples, given):
+    depths, colours = depths.clone().requires_grad_(), colours.clone().requires_grad_()
+    sums, weights = composite(depths, colours, samples)
+    return sums, weights, *torch.autograd.grad(sums, (depths, colours), given)
+
+
+def assert_composites_like_torch(composite, device="cpu"):
+    from nerf_activations.rendering import compositing
+
+    samples = packed([0, 1, 7, 0, 30, *torch.randint(12, (100,)).tolist()], device)
+    count = len(samples.distances)
+    inputs = (
+        (3 * torch.randn(count) - 1).exp().to(device),
+        torch.rand(count, 3).to(device),
+        samples,
+        torch.randn(105, 5).to(device),
+    )
+    got, expected = (composite_with_gradients(each, *inputs) for each in (composite, compositing.composite))
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-4)

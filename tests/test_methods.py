@@ -1,0 +1,130 @@
+"""Every method, toggle and sampler, through `ns-train`."""
+
+import json
+import re
+
+import pytest
+import yaml
+from commands import assert_same_weights, call, checkpoint, evaluate, train
+
+from nerf_activations.plugin.flags import METHODS
+
+SILHOUETTE = 19.5
+"""On the test scene, the true silhouette in its mean colour scores under this; see the first test."""
+
+
+def val_psnr(run):
+    return json.loads((run / "history.json").read_text())["curve"][-1]["psnr"]
+
+
+def model_config(run):
+    return yaml.load((run / "config.yml").read_text(), yaml.Loader).pipeline.model
+
+
+def test_the_bar_is_above_a_flat_silhouette(scene):
+    from nerf_activations.analysis.images import over, read_rgba
+    from nerf_activations.analysis.metrics import psnr
+
+    for path in [*(scene / "val").iterdir(), *(scene / "test").iterdir()]:
+        flat = (truth := read_rgba(path)).clone()
+        flat[..., :3] = truth[truth[..., 3] == 255][:, :3].float().mean(0)
+        assert psnr(over(flat), over(truth)) < SILHOUETTE
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("encoding", "layers"), [("frequency", 8), ("none", 4)])
+def test_each_method_learns(scene, tmp_path, method, encoding, layers):
+    flags = f"--pipeline.model.encoding={encoding}", f"--pipeline.model.num-layers={layers}"
+    run = train(scene, tmp_path, *flags, "--pipeline.model.layer-width=32", method=method, steps=250)
+    assert val_psnr(run) > SILHOUETTE
+    assert model_config(run).head_activation == method.removesuffix("-nerf")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "sampler=hierarchical samples-per-step=32768",
+        "sampler=proposal",
+        "encoding=hash hash-log2-size=12",
+        "encoding=hash hash-log2-size=12 activation=bkan layer-width=16",
+        "kernels=torch precision=float32 optimizer=muon",
+        "head-activation=relu learn-parameters=True activation-parameters=a=0.12 num-layers=5",
+        "activation=bkan knots=per-edge basis=gaussian layer-width=16 extend-to-nodes=7",
+    ],
+)
+def test_options_train_and_reload(scene, tmp_path, flags):
+    run = train(scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=250)
+    assert evaluate(run)["psnr"] > SILHOUETTE - 2 * ("proposal" in flags)
+
+
+def test_a_method_is_only_its_activation(scene, tmp_path):
+    named = train(scene, tmp_path / "a", method="sine-nerf", steps=20)
+    flagged = train(scene, tmp_path / "b", "--pipeline.model.activation=sine", method="relu-nerf", steps=20)
+    assert model_config(named) == model_config(flagged)
+    assert None not in (model_config(named).learning_rate, model_config(named).num_frequencies)
+    assert_same_weights(named, flagged)
+
+
+def test_no_encoding_drops_it_for_directions_too(scene, tmp_path):
+    weights = checkpoint(train(scene, tmp_path, "--pipeline.model.encoding=none", steps=1))["pipeline"]
+    assert weights["_model.field.trunk.linears.0.weight"].shape == (64, 3)
+    assert weights["_model.field.head.linears.0.weight"].shape == (32, 3 + 16)
+
+
+def test_a_budget_in_seconds_replaces_the_step_limit(scene, tmp_path):
+    history = json.loads((train(scene, tmp_path, "--max-train-seconds=0.5", steps=1) / "history.json").read_text())
+    assert history["steps"] > 1
+    assert history["train_seconds"] >= 0.5
+
+
+def test_a_users_activation_travels_with_the_run(scene, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("import torch\n\ndef bump(x, a=10.0):\n    return 1 / torch.cosh(a * x)\n")
+    monkeypatch.chdir(tmp_path)
+    run = train(scene, tmp_path, "--pipeline.model.activation=mine.py:bump")
+    assert model_config(run).activation == f"{tmp_path / 'mine.py'}:bump"
+    (tmp_path / "mine.py").unlink()
+    monkeypatch.chdir(scene)
+    assert evaluate(run)["psnr"] > SILHOUETTE
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--pipeline.model.activation=gausian", "unknown activation 'gausian'; choose from: gaussian, .*bkan"),
+        ("--pipeline.model.head-activation=x", "unknown activation 'x'"),
+        ("--pipeline.model.num-layers=0", "num-layers must be from 1 to 256, not 0"),
+        ("--pipeline.model.layer-width=-4", "layer-width must be from 1 to 4096, not -4"),
+        ("--pipeline.model.activation-parameters=b=1", "unknown activation parameter 'b'; choose from: a"),
+        ("--pipeline.model.activation-parameters=a=0", "gaussian is not finite at or near 0 .a=0"),
+        ("--pipeline.datamanager.dataparser.train-every=0", "train-every must be at least 1, not 0"),
+        ("--max-train-seconds=nan", "max-train-seconds must be at least"),
+    ],
+)
+def test_a_wrong_value_gets_one_line_and_leaves_no_folder(scene, tmp_path, flag, message):
+    with pytest.raises(SystemExit) as stop:
+        train(scene, tmp_path, flag)
+    assert re.fullmatch(f"error: {message}.*", stop.value.code)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_trailing_parser_is_accepted_and_its_options_apply(scene, tmp_path):
+    call(
+        "ns-train",
+        "relu-nerf",
+        f"--output-dir={tmp_path}",
+        "--vis=tensorboard",
+        "--max-num-iterations=1",
+        "--pipeline.model.layer-width=16",
+        "blender-data",
+        f"--data={scene}",
+        "--alpha-color=black",
+    )
+    (config,) = tmp_path.glob("scene/relu-nerf/*/config.yml")
+    assert yaml.load(config.read_text(), yaml.Loader).pipeline.datamanager.dataparser.alpha_color == "black"
+    with pytest.raises(SystemExit, match="downscale-factor is given twice, as 2 and as 3"):
+        train(
+            scene,
+            tmp_path,
+            "--pipeline.datamanager.dataparser.downscale-factor=2",
+            trailing=["nerfstudio-data", "--downscale-factor=3"],
+        )

@@ -1,0 +1,107 @@
+import copy
+import math
+
+import pytest
+import torch
+from compare import errors_against_float64, relative_error
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nerf_activations import CoordinateMLP
+from nerf_activations.networks.cpu import matmul
+from nerf_activations.networks.encoding import FrequencyEncoding
+from nerf_activations.networks.optimiser import Optimiser, schedule
+
+
+@given(
+    inputs=st.lists(st.integers(1, 40), min_size=1, max_size=2),
+    outputs=st.integers(1, 35),
+    layers=st.integers(1, 5),
+    width=st.integers(2, 100),
+    rows=st.sampled_from([1, 63, 64, 130]),
+    autocast=st.booleans(),
+)
+def test_fused_mlp_matches_torch_at_any_size(inputs, outputs, layers, width, rows, autocast):
+    torch.manual_seed(0)
+    network = CoordinateMLP(sum(inputs), outputs, "tanh", layers, width, coordinates=min(3, inputs[0]))
+    for layer in network.layers:
+        torch.nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+    tensors = [torch.rand(size, rows).T for size in inputs]
+    assert max(errors_against_float64(network, *tensors, autocast=autocast)) < (0.05 if autocast else 1e-4)
+
+
+def test_kernels_for_cpus_without_avx512(monkeypatch):
+    monkeypatch.setattr(matmul, "HAS_BF16", False)
+    monkeypatch.setattr(matmul, "_BLOCKS", ((4, 1),))
+    assert max(errors_against_float64(CoordinateMLP(3, 5, "gaussian", 4, 41), torch.rand(99, 3), autocast=True)) < 1e-4
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_coordinates_stay_in_float32_under_autocast(kernels):
+    network = CoordinateMLP(1, 1, "sine", 1, 1, kernels=kernels)
+    state = dict(zip(network.linears.state_dict(), ([[100.0]], [-70.0], [[1.0]], [0.0]), strict=True))
+    network.linears.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+    x = 0.7 + torch.linspace(0, 1e-3, 20)[:, None]  # all one value in bf16
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(network(x), torch.sin(3000 * (x - 0.7)), atol=0.01, rtol=0)
+
+
+def test_two_passes_keep_their_own_activations():
+    network, first, second = CoordinateMLP(2, 1, num_layers=2, layer_width=16), torch.rand(70, 2), torch.rand(70, 2)
+    twin = copy.deepcopy(network).double()
+    (network(first) * network(second)).sum().backward()
+    (twin(first.double()) * twin(second.double())).sum().backward()
+    assert relative_error(network.layers[0].weight.grad, twin.layers[0].weight.grad) < 1e-4
+
+
+def test_no_rows_and_leading_dimensions():
+    network = CoordinateMLP(2, 3, num_layers=2, layer_width=16)
+    network(torch.empty(0, 2)).sum().backward()
+    assert not network.layers[0].weight.grad.any()
+    x = torch.rand(4, 5, 2)
+    assert torch.equal(network(x), network(x.view(20, 2)).view(4, 5, 3))
+
+
+@pytest.mark.parametrize(("layers", "skip"), [(1, None), (3, None), (4, 2), (5, 2), (8, 4)])
+def test_the_skip_follows_the_depth(layers, skip):
+    widths = [layer.in_features for layer in CoordinateMLP(3, 1, "relu", layers, 16).layers]
+    assert widths == [3] + [19 if index == skip else 16 for index in range(1, layers + 1)]
+
+
+@pytest.mark.parametrize(
+    ("init", "spread"),
+    [
+        ("torch", 1 / math.sqrt(3 * 256)),
+        ("xavier", math.sqrt(2 / 512)),
+        ("kaiming", math.sqrt(2 / 256)),
+        ("siren", math.sqrt(2 / 256) / 30),
+    ],
+)
+def test_initialisations(init, spread):
+    weight = CoordinateMLP(2, 1, "sine", 2, 256, init=init).layers[1].weight.detach()
+    assert float(weight.std()) == pytest.approx(spread, rel=0.02)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_frequency_encoding(kernels):
+    x = torch.rand(70, 3) * 2 - 1
+    waves = [wave(math.pi * 2**k * x.double()) for k in range(6) for wave in (torch.sin, torch.cos)]
+    torch.testing.assert_close(
+        FrequencyEncoding(3, 6, kernels)(x), torch.cat([x, *waves], 1).float(), atol=3e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("method", ["soap", "muon", "adam"])
+def test_optimisers_fit_a_wave(method):
+    network, x = CoordinateMLP(1, 1, num_layers=2, layer_width=32), torch.linspace(-1, 1, 128)[:, None]
+    optimiser = Optimiser(network.groups(), method, 0.01)
+    for step in range(200):
+        loss = (network(x) - torch.sin(9 * x)).square().mean()
+        loss.backward()
+        optimiser.step(step, step / 200)
+    assert loss < 1e-3
+
+
+def test_schedule_rises_then_falls_to_zero():
+    assert schedule(0, 0) < 0.05 < 0.9 < schedule(30, 0.03)
+    assert schedule(1000, 1) == 0

@@ -1,0 +1,86 @@
+import json
+import math
+
+import pytest
+import torch
+from scenery import assert_composites_like_torch, assert_same_samples, blobs, packed
+
+from nerf_activations.analysis import synthetic
+from nerf_activations.analysis.images import read_rgba
+from nerf_activations.rendering import compositing, compositing_cpu, marching, marching_cpu, thinning
+from nerf_activations.rendering.hull import View, carve, find_box, lattice_points
+from nerf_activations.rendering.marching import Lattice, Rays
+from nerf_activations.rendering.pixels import ErrorMap
+
+
+@pytest.mark.parametrize("composite", [compositing.composite, compositing_cpu.composite])
+def test_compositing_two_slabs(composite):
+    """Red of optical depth 0.5 in front of green of depth 2, after a ray that is as opaque as can be."""
+    depths = torch.tensor([1e9] + [0.05] * 10 + [0.1] * 20)
+    colours = torch.eye(3)[[2] + [0] * 10 + [1] * 20]
+    sums, _ = composite(depths, colours, packed([1, 30, 0]))
+    red, green = 1 - math.exp(-0.5), math.exp(-0.5) * (1 - math.exp(-2))
+    torch.testing.assert_close(sums[:, :4], torch.tensor([[0, 0, 1, 1], [red, green, 0, 1 - math.exp(-2.5)], [0] * 4]))
+
+
+def test_numba_compositing_matches_torch():
+    assert_composites_like_torch(compositing_cpu.composite)
+
+
+@pytest.mark.parametrize("budget", [None, 500])
+def test_numba_marching_matches_torch(budget):
+    lattice, rays, offsets = blobs()
+    samples = marching_cpu.march(lattice, marching_cpu.clearance(lattice), rays, offsets, budget)
+    assert_same_samples(samples, marching.march(lattice, rays, offsets, budget))
+    assert len(samples.starts) == 401 if budget is None else 470 < len(samples.distances) <= 500
+
+
+def test_a_ray_stops_once_it_is_opaque():
+    lattice = Lattice(torch.full((3, 3, 3), math.log(10)), 1.0, 0.1, 0.0, 3.5)
+    ray = Rays(torch.tensor([[-3.0, 0, 0]]), torch.eye(3)[:1], torch.zeros(1), torch.full((1,), 9.0))
+    assert marching.march(lattice, ray, torch.tensor([0.5])).distances.tolist() == pytest.approx(
+        [2.05, 2.15, 2.25, 2.35]
+    )
+
+
+def test_thinning_is_unbiased():
+    weight, x = torch.randn(3, 2, requires_grad=True), torch.rand(400, 3)
+    given = torch.randn(400, 2) * torch.randn(400, 1).mul(2).exp()
+    draws = [
+        torch.autograd.grad(thinning.thinned(lambda x: x @ weight, [x], [weight], 80), weight, given)[0]
+        for _ in range(400)
+    ]
+    draws = torch.stack(draws)
+    assert (draws.std(0) > 0).all()
+    assert ((draws.mean(0) - x.T @ given).abs() < 4 * draws.std(0) / 20).all()
+
+
+def test_pixels_are_drawn_by_error_and_the_chances_undo_it():
+    errors = ErrorMap(torch.ones(4000, dtype=torch.bool))
+    for _ in range(40):
+        pixels, chances = errors.draw(4000)
+        errors.report(pixels, (pixels < 400).float())
+    hard = (pixels < 400).float()
+    assert hard.mean() > 0.5
+    assert float(hard @ (1 / chances) / (1 / chances).sum()) == pytest.approx(0.1, abs=0.01)
+
+
+def test_the_hull_keeps_the_thin_parts_and_little_else(scene):
+    meta = json.loads((scene / "transforms_train.json").read_text())
+    focal = 24 / math.tan(meta["camera_angle_x"] / 2)
+    views = [
+        View.masked(
+            torch.tensor(frame["transform_matrix"])[:3],
+            (focal, focal, 24, 24),
+            read_rgba(scene / f"{frame['file_path']}.png")[..., 3] > 0,
+        )
+        for frame in meta["frames"]
+    ]
+    points = lattice_points(torch.full((3,), -1.2), 0.025, (97, 97, 97))
+    inside, hull = synthetic.distances(points) < 0, carve(views, points, 0.03)
+    assert inside.sum(0).min() > 50  # the hoop and the mast too
+    assert hull[inside.any(1)].all()
+    assert hull.float().mean() < 0.25
+    torch.testing.assert_close(
+        find_box(views), torch.tensor([[-0.75, -0.75, -0.63], [0.75, 0.75, 0.72]]), atol=0.3, rtol=0
+    )

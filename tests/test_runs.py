@@ -1,0 +1,258 @@
+"""Runs are never lost, mixed up or half loaded."""
+
+import errno
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from commands import assert_same_weights, call, checkpoint, evaluate, train
+
+from nerf_activations.analysis.images import over, read_rgba
+from nerf_activations.plugin import checkpoints
+from nerf_activations.plugin.saved import open_pipeline
+
+SAVED = Path(__file__).with_name("saved")
+EVERY_50 = "--steps-per-save=50", "--save-only-latest-checkpoint=False"
+BKAN = [
+    f"--pipeline.model.{flag}" for flag in ("activation=bkan", "layer-width=16", "extend-to-nodes=7", "extend-at=0.6")
+]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cut"), [([], 100), (BKAN, 50), (BKAN, 100), (["--pipeline.model.sampler=proposal"], 50)]
+)
+def test_a_run_cut_in_two_equals_an_uncut_one(scene, tmp_path, flags, cut):
+    whole = train(scene, tmp_path / "whole", *flags, *EVERY_50, steps=130)
+    middle = checkpoints.checkpoint_path(whole / "nerfstudio_models", cut)
+    assert_same_weights(whole, train(scene, tmp_path / "cut", *flags, f"--load-checkpoint={middle}", steps=130))
+    last = evaluate(whole)["psnr"]
+    for step in checkpoints.saved_steps(middle.parent):
+        if step > cut:
+            checkpoints.checkpoint_path(middle.parent, step).unlink()
+    assert 12 < evaluate(whole)["psnr"] != last
+
+
+def test_the_seed_decides_the_result(scene, tmp_path):
+    first, again, other = (
+        train(scene, tmp_path / str(n), f"--machine.seed={seed}", steps=9) for n, seed in enumerate((1, 1, 2))
+    )
+    assert_same_weights(first, again)
+    with pytest.raises(AssertionError):
+        assert_same_weights(first, other)
+
+
+def test_resuming_with_no_steps_left_does_nothing(scene, run, tmp_path):
+    assert_same_weights(run, resumed := train(scene, tmp_path, f"--load-dir={run / 'nerfstudio_models'}", steps=500))
+    assert checkpoint(resumed)["training"]["seconds"] == checkpoint(run)["training"]["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("activation=laplacian", "activation is gaussian in the checkpoint and laplacian here"),
+        ("num-layers=5", "num-layers is 4 in the checkpoint and 5 here"),
+        ("encoding=none", "encoding is frequency in the checkpoint and none here"),
+        ("activation-parameters=a=0.2", "a=0.1 in the checkpoint and a=0.2 here"),
+        ("optimizer=adam", "optimizer is soap in the checkpoint and adam here"),
+    ],
+)
+def test_a_checkpoint_of_another_field_is_refused(scene, run, tmp_path, flag, message):
+    with pytest.raises(SystemExit, match=message):
+        train(scene, tmp_path, f"--load-dir={run}", f"--pipeline.model.{flag}")
+    assert not list(tmp_path.rglob("config.yml"))
+
+
+def test_a_new_run_does_not_overwrite_an_old_one(scene, tmp_path):
+    before = ((old := train(scene, tmp_path, steps=2)) / "config.yml").read_text()
+    with pytest.raises(SystemExit, match="holds another run's checkpoint"):
+        train(scene, tmp_path, steps=3)
+    assert (old / "config.yml").read_text() == before
+
+
+def test_a_copy_uses_its_own_weights_and_finds_moved_data(scene, tmp_path, monkeypatch):
+    data = shutil.copytree(scene, tmp_path / "data")
+    original = train(data, tmp_path, steps=5)
+    early, copy = evaluate(original)["psnr"], shutil.copytree(original, tmp_path / "a copy")
+    train(data, tmp_path, f"--load-dir={original}", steps=100)
+    assert evaluate(original)["psnr"] > early + 1
+    (copy / "nerfstudio_models/.DS_Store").touch()
+    (copy / "config.yml").write_text((copy / "config.yml").read_text().replace("device_type: cpu", "device_type: cuda"))
+    data.rename(tmp_path / "moved")
+    with pytest.raises(SystemExit, match="set NERF_ACTIVATIONS_DATA="):
+        evaluate(copy)
+    monkeypatch.setenv("NERF_ACTIVATIONS_DATA", str(tmp_path / "moved"))
+    assert evaluate(copy)["psnr"] == early
+
+
+def test_a_later_format_or_missing_tinycudann_is_named(run, tmp_path):
+    text = (run / "config.yml").read_text()
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "config.yml").write_text(text.replace("format_version: 1", "format_version: 2"))
+    with pytest.raises(SystemExit, match="has format 2"):
+        evaluate(copy)
+    if not torch.cuda.is_available():
+        (copy / "config.yml").write_text(
+            text.replace("implementation: torch", "implementation: tcnn").replace(
+                "encoding: frequency", "encoding: hash"
+            )
+        )
+        with pytest.raises(SystemExit, match="tinycudann"):
+            evaluate(copy)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(scene, tmp_path, monkeypatch):
+    run = train(scene, tmp_path, steps=3)
+
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ValueError, match="No space left"):
+        checkpoints.save({"step": 9}, run / "nerfstudio_models", only_latest=True)
+    assert checkpoint(run)["step"] == 2
+    assert not list(run.rglob("*.partial"))
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(scene, tmp_path):
+    run = train(scene, tmp_path, steps=3, method="relu-nerf")
+    with pytest.raises(SystemExit, match="not finite at step .* checkpoint of step 2 is kept"):
+        train(scene, tmp_path, f"--load-dir={run}", "--pipeline.model.learning-rate=1e30", steps=30, method="relu-nerf")
+    assert checkpoint(run)["step"] == 2
+
+
+def test_an_empty_field_stops_the_run(scene, run, tmp_path):
+    state = checkpoint(run)
+    state["pipeline"]["_model.field.trunk.linears.4.bias"][0] = -100
+    torch.save(state, tmp_path / "empty.ckpt")
+    with pytest.raises(SystemExit, match="the field has been empty since step 500"):
+        train(scene, tmp_path, f"--load-checkpoint={tmp_path / 'empty.ckpt'}", steps=5000)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    """Starts processes that have already imported `ns-train`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["nerfstudio.scripts.train", "numba", "torch.fx.experimental.proxy_tensor"])
+    return context
+
+
+def interrupted(processes, number, delay, scene, folder, *flags, **options):
+    """Send `ns-train` a signal, `delay` seconds after it has saved a new checkpoint. Returns its exit status."""
+    models = folder / "x/gaussian-nerf/run/nerfstudio_models"
+    before = checkpoints.saved_steps(models)[-1:]
+    process = processes.Process(target=train, args=(scene, folder, *flags), kwargs=options)
+    process.start()
+    while checkpoints.saved_steps(models)[-1:] <= before:
+        assert process.is_alive()
+        time.sleep(0.005)
+    time.sleep(delay)
+    os.kill(process.pid, number)
+    process.join(120)
+    return process.exitcode
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_load_config_goes_on(processes, scene, tmp_path, number):
+    assert interrupted(processes, number, 0.05, scene, tmp_path, "--steps-per-save=100", steps=200) == 128 + number
+    run = tmp_path / "x/gaussian-nerf/run"
+    assert 100 < checkpoint(run)["step"] < 199
+    call("ns-train", "gaussian-nerf", f"--load-config={run / 'config.yml'}")
+    assert_same_weights(run, train(scene, tmp_path / "whole", steps=200))
+
+
+def test_kills_at_random_moments_lose_nothing(processes, scene, tmp_path):
+    """Saving after every step puts most kills inside a save. KILLS=20 gives the long version."""
+    chance, kills = random.Random(0), int(os.environ.get("KILLS", 3))
+    run, resume, steps = tmp_path / "x/gaussian-nerf/run", [], 30 * kills
+    for _ in range(kills):
+        status = interrupted(
+            processes,
+            signal.SIGKILL,
+            chance.uniform(0, 0.1),
+            scene,
+            tmp_path,
+            "--steps-per-save=1",
+            *resume,
+            steps=steps,
+        )
+        assert status == -signal.SIGKILL
+        assert all(torch.load(path, weights_only=True)["step"] > 0 for path in (run / "nerfstudio_models").iterdir())
+        resume = [f"--load-dir={run}"]
+    assert_same_weights(train(scene, tmp_path, *resume, steps=steps), train(scene, tmp_path / "whole", steps=steps))
+
+
+def one_rank(rank, scene, folder):
+    from nerfstudio.scripts.train import _set_random_seed
+
+    from nerf_activations.arguments import parse
+    from nerf_activations.plugin.flags import METHODS
+
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", world_size=2, rank=rank)
+    flags = (
+        f"--data={scene}",
+        f"--output-dir={folder}",
+        "--timestamp=run",
+        "--vis=tensorboard",
+        "--machine.device-type=cpu",
+    )
+    config = parse(
+        METHODS["bkan-nerf"],
+        [
+            *flags,
+            *BKAN,
+            "--pipeline.model.num-layers=2",
+            "--pipeline.model.samples-per-step=2048",
+            "--max-num-iterations=110",
+        ],
+    )
+    _set_random_seed(rank)
+    trainer = config.setup(local_rank=rank, world_size=2)
+    trainer.setup()
+    trainer.train()
+    torch.save((trainer.pipeline.state_dict(), trainer.pipeline.datamanager.error_map.errors), folder / f"{rank}.pt")
+
+
+def test_two_ranks_stay_equal(processes, scene, tmp_path):
+    ranks = [processes.Process(target=one_rank, args=(rank, scene, tmp_path)) for rank in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(200)
+        rank.kill()
+    (first, first_errors), (second, second_errors) = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["_model.sampler.grid.log_density"].max() > 1
+    assert not torch.equal(first_errors, second_errors)  # each drew its own rays
+
+
+@pytest.mark.parametrize("kind", ["mlp", "bkan"])
+def test_runs_of_format_1_render_the_same_and_resume(kind, scene, tmp_path, monkeypatch):
+    """These folders never change. A new format adds its own."""
+    monkeypatch.setenv("NERF_ACTIVATIONS_DATA", str(scene))
+    run = shutil.copytree(SAVED / "format-1" / kind, tmp_path / kind)
+    call(
+        "ns-render",
+        "dataset",
+        f"--load-config={run / 'config.yml'}",
+        f"--output-path={tmp_path}",
+        "--split=val",
+        "--image-format=png",
+    )
+    expected = over(read_rgba(run / "preview.png")).chunk(2, dim=1)[1]
+    assert (over(read_rgba(tmp_path / "val/rgb/r_0.png")) - expected).abs().mean() < 1e-3
+    steps = json.loads((run / "history.json").read_text())["steps"]
+    (run / "config.yml").write_text(
+        (run / "config.yml").read_text().replace(f"max_num_iterations: {steps}", f"max_num_iterations: {steps + 2}")
+    )
+    call("ns-train", "relu-nerf", f"--load-config={run / 'config.yml'}")
+    assert checkpoint(run)["step"] == steps + 1
+    assert open_pipeline(run / "config.yml").model.config.activation == {"mlp": "gaussian", "bkan": "bkan"}[kind]
