@@ -20,11 +20,11 @@ def execute(name, *arguments, **options):
 
 
 def call(name, *arguments):
-    from nerfstudio.utils import writer
-
-    writer.EVENT_WRITERS.clear()  # the loggers of earlier calls
+    command = entry_points(group="console_scripts")[name].load()
+    if writer := sys.modules.get("nerfstudio.utils.writer"):
+        writer.EVENT_WRITERS.clear()  # the loggers of earlier calls
     with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
-        entry_points(group="console_scripts")[name].load()()
+        command()
 
 
 def train(data, folder, *flags, method="gaussian-nerf", steps=150, trailing=()):

@@ -59,7 +59,7 @@ def test_fused_kernel_matches_torch_with_learnt_parameters(name):
         lambda x, p=1.5: (x.abs() + 0.1) ** p - torch.log1p(x**2) + x.clamp(-0.2, 0.3),
         lambda x, p=2.0: torch.exp(-((x * x + 0.01) ** p)) * (x > -0.1) + torch.sqrt(1 + x**2),
         lambda x: torch.nn.functional.elu(x) + torch.nn.functional.leaky_relu(x, 0.1) + 2**x,
-        torch.nn.SiLU,
+        torch.nn.GELU,
     ],
 )
 def test_a_users_formula_gets_the_fused_kernel(formula):

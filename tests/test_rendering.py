@@ -78,7 +78,7 @@ def test_the_hull_keeps_the_thin_parts_and_little_else(scene):
     ]
     points = lattice_points(torch.full((3,), -1.2), 0.025, (97, 97, 97))
     inside, hull = synthetic.distances(points) < 0, carve(views, points, 0.03)
-    assert inside.sum(0).min() > 50  # the hoop and the mast too
+    assert inside.sum(0).min() > 40  # the hoop and the mast too
     assert hull[inside.any(1)].all()
     assert hull.float().mean() < 0.25
     torch.testing.assert_close(

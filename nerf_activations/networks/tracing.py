@@ -23,6 +23,8 @@ _TEMPLATES = {
     **{"lt": "{0} < {1}", "le": "{0} <= {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}"},
     **{"eq": "{0} == {1}", "ne": "{0} != {1}", "logical_not": "~{0}", "bitwise_not": "~{0}"},
     **{"logical_and": "{0} & {1}", "bitwise_and": "{0} & {1}", "logical_or": "{0} | {1}", "bitwise_or": "{0} | {1}"},
+    "logical_and_": "{0} & {1}",  # in clamp's derivative, on a temporary
+    "exp2": "exp({0} * 0.6931471805599453)",
     "where": "where({0}, {1}, {2})",
     "full_like": "{1}",
     "full": "{1}",
@@ -51,19 +53,29 @@ def scalar_source(activation: Activation) -> str | None:
     The function returns the value, its derivative by `x`, and its derivative by each parameter. It uses
     arithmetic, comparisons and `PRIMITIVES` alone. Compilers drop whichever results a kernel leaves unused.
     """
-    from torch._decomp import core_aten_decompositions
+    from torch._decomp import core_aten_decompositions, get_decompositions
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def with_derivatives(*inputs: Tensor) -> tuple[Tensor, ...]:
         value = activation(*inputs)
         return value, *torch.autograd.grad(value, inputs, torch.ones_like(value), materialize_grads=True)
 
+    aten = torch.ops.aten
+    simpler = {**core_aten_decompositions(), **get_decompositions([aten.elu, aten.leaky_relu, aten.gelu])}
+    simpler[aten.erf.default] = _erf
     inputs = [torch.full((2,), value, requires_grad=True) for value in (0.5, *activation.defaults.values())]
     try:
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            return _emit(make_fx(with_derivatives, core_aten_decompositions())(*inputs).graph)
+            return _emit(make_fx(with_derivatives, simpler)(*inputs).graph)
     except (_Unsupported, RuntimeError):  # make_fx raises RuntimeError on a branch that depends on the data
         return None
+
+
+def _erf(x: Tensor) -> Tensor:
+    """Abramowitz and Stegun 7.1.26, good to 1.5e-7."""
+    t = 1 / (1 + 0.3275911 * x.abs())
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return x.sign() * (1 - series * torch.exp(-x * x))
 
 
 def _emit(graph: torch.fx.Graph) -> str:

@@ -28,6 +28,8 @@ class View:
     """Height and width."""
     clearance: Tensor | None = None
     """Each pixel's distance to the silhouette, in pixels; None without a mask."""
+    whole: bool = True
+    """False if the silhouette touches the frame's edge."""
 
     @classmethod
     def masked(cls, pose: Tensor, intrinsics: Sequence[float], mask: Tensor) -> View:
@@ -38,7 +40,8 @@ class View:
         outside = torch.nn.functional.pad(~mask, (1, 1, 1, 1))
         clearance = torch.from_numpy(distance_transform_edt(outside.numpy())[1:-1, 1:-1]).half()
         fx, fy, cx, cy = (value / pool for value in intrinsics)
-        return cls(pose, (fx, fy, cx, cy), (mask.shape[0], mask.shape[1]), clearance)
+        whole = not (mask[[0, -1]].any() or mask[:, [0, -1]].any())
+        return cls(pose, (fx, fy, cx, cy), (mask.shape[0], mask.shape[1]), clearance, whole)
 
     def look(self, points: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         """Which balls have their centre in the frame, and which of those lie wholly on background."""
@@ -67,9 +70,9 @@ def carve(views: Sequence[View], points: Tensor, radius: float) -> Tensor:
         if count & (count - 1) == 0:
             keep = (sightings >= 0).nonzero()[:, 0]
             alive, points, sightings = alive[keep], points[keep], sightings[keep]
-    # Without silhouettes, only the overlap of the frames says where the object is.
-    share = 0.6 if views[0].clearance is None else 0.2
-    result[alive[sightings >= max(share * len(views), min(2, len(views)))]] = True
+    # Space that few views see cannot be carved, so it goes unless many views show the object cut off by the frame.
+    enough = max(0.7 * sum(view.whole for view in views), 0.3 * len(views), min(2, len(views)))
+    result[alive[sightings >= enough]] = True
     return result
 
 
