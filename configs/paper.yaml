@@ -4,5 +4,6 @@ variants:
   4 layers, encoding: {num-layers: 4, encoding: frequency}
   8 layers, none: {num-layers: 8, encoding: none}
   8 layers, encoding: {num-layers: 8, encoding: frequency}
-seconds: 20
+flags: {layer-width: 128}
+steps: 1000
 published: view-synthesis

@@ -22,8 +22,9 @@ def flag_names(config: Any, prefix: str = "") -> list[str]:
     names = []
     for field in fields(config):
         name, value = prefix + field.name.replace("_", "-"), getattr(config, field.name)
-        names += flag_names(value, name + ".") if is_dataclass(value) else [name]
-    return [name for name in names if "-target" not in name]
+        if not field.name.startswith("_"):
+            names += flag_names(value, name + ".") if is_dataclass(value) else [name]
+    return names
 
 
 def unknown_key(what: str, key: object, known: Iterable[str]) -> UserError:

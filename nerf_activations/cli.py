@@ -44,8 +44,8 @@ def study(
     """Train and score a grid of runs, and write tables and a report. Run it again to go on after a stop.
 
     Args:
-        name_or_file: A YAML file, or quick, paper, paper-recipe, activations, bkan, few-views, images,
-            initialisation or width.
+        name_or_file: A YAML file, or quick, paper, paper-recipe, activations, toggles, bkan, few-views,
+            ingredients, images, initialisation or width.
         data: Scenes, or images for a study of fits. They replace those that the file names.
         output_dir: Where the runs and the report go; by default outputs/NAME.
         slurm: Submit the runs to Slurm, with these sbatch options: partition=gpu gpus=1 time=60.

@@ -51,7 +51,7 @@ def peak_megabytes(function: Callable[[], None]) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     changes = [
         event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()) if event.name() == "[memory]"
     ]

@@ -58,6 +58,13 @@ def test_an_untraceable_basis_is_recomputed_in_chunks(knots, monkeypatch):
     assert sum(kept) <= x.numel()
 
 
+@pytest.mark.parametrize("width", [3, 16, 41])
+def test_a_fused_network_matches_torch(width):
+    settings = NetworkSettings(activation="bkan", num_layers=4, layer_width=width)
+    settings.resolve(encoded=True)
+    assert max(errors_against_float64(settings.build(5, 2, 3), torch.rand(70, 5))) < 1e-4
+
+
 def test_fixed_knots_are_scipys_b_splines():
     layer, x = BKANLayer(1, 1, 8, knots="fixed"), torch.linspace(-1, 1, 101)
     spline = BSpline(-1 + 0.4 * np.arange(-3, 9), layer.weight.detach().flatten().numpy(), 3)

@@ -106,8 +106,9 @@ def test_videos_show_the_object(run, scene, tmp_path, kind):
     subprocess.run(
         ["ffmpeg", "-v", "error", "-i", tmp_path / "video.mp4", "-frames:v", "1", tmp_path / "first.png"], check=True
     )
-    error = (over(read_rgba(tmp_path / "first.png")) - over(read_rgba(scene / "test/r_0.png"))).abs().mean()
-    assert error < (0.1 if kind == "spiral" else 0.04)  # a spiral starts beside the camera
+    error = over(read_rgba(tmp_path / "first.png")) - over(read_rgba(scene / "test/r_0.png"))
+    assert error.mean((0, 1)).abs().max() < 0.02
+    assert kind == "spiral" or error.abs().mean() < 0.04  # a spiral starts beside the camera
 
 
 def distance_to_the_scene(points):

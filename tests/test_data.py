@@ -261,7 +261,7 @@ def test_images_without_masks(data, tmp_path, clean_psnr, colour):
     each_image(data, on_colour(colour) if colour == "white" else lambda image: on_colour(colour)(image).convert("RGBA"))
     run = train(data, tmp_path, steps=500)
     assert "sampler: occupancy" in (run / "config.yml").read_text()
-    assert evaluate(run)["psnr"] > clean_psnr - 2
+    assert evaluate(run)["psnr"] > clean_psnr - 3  # there is no hull to start from
 
 
 def test_a_capture_gets_nerfstudios_frame_and_the_proposal_sampler(data, tmp_path):

@@ -9,7 +9,7 @@ from commands import assert_same_weights, call, checkpoint, evaluate, train
 
 from nerf_activations.plugin.flags import METHODS
 
-SILHOUETTE = 19.5
+SILHOUETTE = 20
 """On the test scene, the true silhouette in its mean colour scores under this; see the first test."""
 
 
@@ -35,7 +35,14 @@ def test_the_bar_is_above_a_flat_silhouette(scene):
 @pytest.mark.parametrize(("encoding", "layers"), [("frequency", 8), ("none", 4)])
 def test_each_method_learns(scene, tmp_path, method, encoding, layers):
     flags = f"--pipeline.model.encoding={encoding}", f"--pipeline.model.num-layers={layers}"
-    run = train(scene, tmp_path, *flags, "--pipeline.model.layer-width=32", method=method, steps=250)
+    run = train(
+        scene,
+        tmp_path,
+        *flags,
+        *["--pipeline.model.layer-width=24"] * (method == "bkan-nerf"),
+        method=method,
+        steps=350,
+    )
     assert val_psnr(run) > SILHOUETTE
     assert model_config(run).head_activation == method.removesuffix("-nerf")
 
@@ -53,8 +60,8 @@ def test_each_method_learns(scene, tmp_path, method, encoding, layers):
     ],
 )
 def test_options_train_and_reload(scene, tmp_path, flags):
-    run = train(scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=250)
-    assert evaluate(run)["psnr"] > SILHOUETTE - 2 * ("proposal" in flags)
+    run = train(scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=300)
+    assert evaluate(run)["psnr"] > SILHOUETTE - 1.5 * ("proposal" in flags)
 
 
 def test_a_method_is_only_its_activation(scene, tmp_path):

@@ -23,7 +23,6 @@ from nerf_activations.networks.encoding import FrequencyEncoding
 from nerf_activations.networks.optimiser import Optimiser
 from nerf_activations.networks.settings import MAX_WIDTH, NetworkSettings, count_parameters
 
-K = dict(bw=100.0, lrs=1.0)
 FORMAT_VERSION = 1
 MAX_POINTS = 1 << 24
 SIGNAL_SUFFIXES = (".npy", ".txt", ".csv")
@@ -97,7 +96,7 @@ def resolve(settings: FitSettings, shape: torch.Size) -> FitSettings:
 
     def at_width(width: int) -> FitSettings:
         filled = replace(settings, layer_width=width)
-        filled.resolve(settings.encoding != "none", bandwidth=max(1.0, max(shape[:-1]) / K["bw"]))
+        filled.resolve(settings.encoding != "none", bandwidth=max(1.0, max(shape[:-1]) / 100))
         return filled
 
     for name in ("max_num_iterations", "batch_size", "max_parameters"):

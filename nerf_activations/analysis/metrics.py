@@ -58,7 +58,7 @@ def score_folders(renders: Path, truth: Path, background: tuple[float, ...] = WH
     scores = {}
     for name, path in rendered.items():
         image, target = read_rgba(path), read_rgba(true[name])
-        sizes = "{1}×{0} but {5} is {4}×{3}".format(*image.shape, *target.shape[:2], true[name])
+        sizes = f"{image.shape[1]}×{len(image)} but {true[name]} is {target.shape[1]}×{len(target)}"
         if target.shape != image.shape and len(target) >= 2 * len(image):
             target = read_rgba(true[name], len(target) // len(image))
         if target.shape != image.shape:

@@ -7,18 +7,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from nerf_activations.networks.backend import Kernels, choose_kernels
 from nerf_activations.networks.bkan import BKANLayer
 from nerf_activations.networks.mlp import skip_layer
 from nerf_activations.networks.optimiser import Group
 
-K = dict(knot=0.3, kout=3.0, wig=0.3, wig1=1.0, kflr=1.0, kolr=1.5)
 
-
-def bound(x: Tensor) -> Tensor:
+def bound(x: Tensor, kernels: Kernels = "auto") -> Tensor:
     """Normalise each row and squash it into (-1, 1), the range that the knots cover."""
-    if x.shape[-1] > 2:  # narrower rows would keep nothing but a sign
-        x = nn.functional.layer_norm(x, x.shape[-1:])
-    return x.tanh()
+    if x.shape[-1] <= 2:  # normalised, such rows would keep nothing but a sign
+        return x.tanh()
+    if choose_kernels(kernels, x) == "numba":
+        from nerf_activations.networks.cpu.bound import FusedBound
+
+        return FusedBound.apply(x.contiguous())
+    return nn.functional.layer_norm(x, x.shape[-1:]).tanh()
 
 
 class BKANNetwork(nn.Module):
@@ -28,7 +31,7 @@ class BKANNetwork(nn.Module):
 
     Args:
         make_layer: Builds a layer from its inputs, its outputs, and whether it is the first.
-        bounded_inputs: Whether the inputs already lie in [-1, 1]. If not, they go through tanh.
+        bounded_inputs: Whether the inputs already lie in [-1, 1]. If not, they are squashed into it.
     """
 
     def __init__(
@@ -52,21 +55,21 @@ class BKANNetwork(nn.Module):
 
     def hidden_states(self, x: Tensor) -> list[Tensor]:
         """The output of each block."""
-        first = self.layers[0](x if self.bounded_inputs else x.tanh())
-        states = [bound(first)]
+        first = self.layers[0](x if self.bounded_inputs else x * (1 + x * x).rsqrt())
+        states = [bound(first, self.layers[0].kernels)]
         for index, layer in enumerate(self.layers[1:], start=1):
             sums = layer(states[-1])
-            states.append(bound(sums + first if index == skip_layer(len(self.layers)) else sums))
+            states.append(bound(sums + first if index == skip_layer(len(self.layers)) else sums, layer.kernels))
         return states
 
     def groups(self) -> list[Group]:
         """The parameters, for the optimiser. Knots move in units of their own spacing."""
-        groups = [Group([self.output.weight, self.output.bias], K["kolr"], matrix=True)]
+        groups = [Group([self.output.weight, self.output.bias], 1.5, matrix=True)]
         for layer in self.layers:
-            unit = K["kout"] * layer.weight_unit * (K["kflr"] if layer is self.layers[0] else 1)
+            unit = layer.weight_unit * (7.5 if layer.in_features <= 3 else 2.5)  # few inputs share the work
             groups.append(Group([layer.weight], unit, matrix=True))
             if layer.knots != "fixed":
                 spacing = 2 / max(1, layer.num_nodes - 3)
-                groups.append(Group([layer.shift], K["knot"] * spacing))
-                groups.append(Group([layer.squeeze], K["knot"] * layer.basis.unit / spacing))
+                groups.append(Group([layer.shift], 0.3 * spacing))
+                groups.append(Group([layer.squeeze], 0.3 * layer.basis.unit / spacing))
         return groups

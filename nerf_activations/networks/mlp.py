@@ -127,10 +127,6 @@ class CoordinateMLP(nn.Module):
 
     def groups(self) -> list[Group]:
         """The parameters, for the optimiser. Layers that feed the activation learn in its unit."""
-        units = [self.activation.unit] * (len(self.layers) - 1) + [K["olr"]]
-        units[0] *= K["flr"] if self.coordinates else 1
+        units = [self.activation.unit] * (len(self.layers) - 1) + [1.0]
         groups = [Group([layer.weight, layer.bias], unit, True) for layer, unit in zip(self.layers, units, strict=True)]
         return groups if self.log_factors is None else [*groups, Group([self.log_factors], 0.1)]
-
-
-K = dict(olr=1.0, flr=1.0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,14 +12,15 @@ from torch import Tensor
 
 Method = Literal["soap", "muon", "adam"]
 
-K = dict(b1=0.9, b2=0.95, bs=0.99, pf=10, warm=0.03, flat=0.0, wd=0.0, pw=0.4)
+_MOMENTUM, _SQUARE_DECAY, _GRAM_DECAY = 0.9, 0.95, 0.99
+_TURN_EVERY = 10
 
 
 @dataclass
 class Group:
     """Parameters that share a learning rate."""
 
-    tensors: list[Tensor]
+    tensors: Sequence[Tensor]
     unit: float
     """What the learning rate is multiplied by."""
     matrix: bool = False
@@ -32,7 +33,7 @@ def schedule(step: int, progress: float) -> float:
     It rises over 30 steps and falls in a line to 0 with `progress`. It also sinks with the step, so that one peak
     suits a run of seconds and a run of hours.
     """
-    return min(1.0, (step + 1) / 30) * max(0.0, 1 - progress) * (1 + step / 1000) ** -K["pw"]
+    return min(1.0, (step + 1) / 30) * max(0.0, 1 - progress) * (1 + step / 1000) ** -0.4
 
 
 class Optimiser:
@@ -101,9 +102,9 @@ class _Muon(_MatrixOptimiser):
     """Nesterov momentum, made nearly orthogonal by Newton-Schulz steps (Jordan et al.), at the size of Adam's."""
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> tuple[Tensor, float]:
-        momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 0.1)
+        momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
         tall = gradient.shape[0] > gradient.shape[1]
-        x = gradient.lerp(momentum, 0.9)
+        x = gradient.lerp(momentum, _MOMENTUM)
         x = (x.T if tall else x) / (x.norm() + 1e-30)
         for _ in range(5):
             gram = x @ x.T
@@ -119,16 +120,16 @@ class _Soap(_MatrixOptimiser):
         if count == 1:
             state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
             state["gram"] = gradient.new_zeros(size, size)
-        state["momentum"].lerp_(gradient, 1 - K["b1"])
-        state["gram"].addmm_(gradient.T, gradient, beta=K["bs"])
-        if count % K["pf"] == 0 or count in (1, 4):
+        state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
+        state["gram"].addmm_(gradient.T, gradient, beta=_GRAM_DECAY)
+        if count % _TURN_EVERY == 0 or count in (1, 4):
             self._turn(state)
         basis = state["basis"]
         turned, momentum = (torch.cat([gradient, state["momentum"]]) @ basis).chunk(2)
-        square = state["square"].lerp_(turned.square_(), 1 - K["b2"])
+        square = state["square"].lerp_(turned.square_(), 1 - _SQUARE_DECAY)
         # The momentum is older than the basis, so in a direction of tiny gradients the ratio can be huge.
         ratio = momentum.div_(square.sqrt().add_(1e-15)).clamp_(-1, 1)
-        return ratio @ basis.T, math.sqrt(1 - K["b2"] ** count) / (1 - K["b1"] ** count)
+        return ratio @ basis.T, math.sqrt(1 - _SQUARE_DECAY**count) / (1 - _MOMENTUM**count)
 
     @staticmethod
     def _turn(state: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from nerf_activations.errors import UserError, check_choice, check_range
 from nerf_activations.networks.activations import Tuning, absolute_source, activation_names, get_activation
 from nerf_activations.networks.backend import Kernels, Precision, choose_kernels, uses_bf16
 from nerf_activations.networks.bkan import BKANLayer, Knots
-from nerf_activations.networks.bkan_network import BKANNetwork, K
+from nerf_activations.networks.bkan_network import BKANNetwork
 from nerf_activations.networks.initialisation import Init
 from nerf_activations.networks.mlp import CoordinateMLP
 from nerf_activations.networks.optimiser import Method
@@ -91,7 +91,7 @@ class NetworkSettings:
         self.fill("first_scale", tuning.first * (1 / 3 if encoded else bandwidth), 0)
         self.fill("hidden_scale", tuning.hidden * (0.6 if encoded else bandwidth**0.4), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        self.fill("learning_rate", tuning.rate * size * (1 if encoded else bandwidth**0.25), 0)
+        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else bandwidth**0.25), 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):
@@ -127,7 +127,7 @@ class NetworkSettings:
 
         def make_layer(inputs: int, outputs: int, first: bool) -> BKANLayer:
             nodes = first_nodes if first else self.num_nodes
-            wiggle = K["wig1"] if first and coordinates == in_features else K["wig"]
+            wiggle = 1.0 if first and coordinates == in_features else 0.3  # with no encoding, detail starts here
             return BKANLayer(
                 inputs,
                 outputs,
@@ -147,7 +147,7 @@ class NetworkSettings:
 
     def describe_path(self, device: torch.device) -> str:
         """The device, the kernels and the precision in use."""
-        kernels = choose_kernels(self.kernels, torch.empty(0, device=device))
+        kernels: str = choose_kernels(self.kernels, torch.empty(0, device=device))
         if kernels != "torch" and scalar_source(get_activation(self.formula_source)) is None:
             kernels = "torch (the activation cannot be traced)"
         where = f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else str(device)

@@ -45,7 +45,7 @@ class SceneDataManagerConfig(VanillaDataManagerConfig):
     """All training images stay in memory, as bytes."""
 
     _target: type = field(default_factory=lambda: SceneDataManager)
-    dataparser: SceneParserConfig = field(default_factory=SceneParserConfig)  # type: ignore[assignment]
+    dataparser: SceneParserConfig = field(default_factory=SceneParserConfig)
     trailing_parser: TrailingParser = field(default_factory=NoParserConfig)
     """A trailing blender-data or nerfstudio-data is accepted, and its options apply to our parser."""
     train_num_rays_per_batch: int | None = None  # type: ignore[assignment]

@@ -124,9 +124,13 @@ class SceneParser(DataParser):
         model = self.splits.source.settings.get("camera_model", "OPENCV")
         check_choice(f"camera_model in {self.splits.source.path}:", model, CAMERA_MODEL_TO_TYPE)
         distortion = stack([frame.distortion for frame in frames])
+        fx, fy, cx, cy = (stack([frame.intrinsics for frame in frames]) / downscale).split(1, dim=1)
         cameras = Cameras(
             poses,
-            *(stack([frame.intrinsics for frame in frames]) / downscale).split(1, dim=1),
+            fx,
+            fy,
+            cx,
+            cy,
             width=torch.tensor([[frame.width // downscale] for frame in frames]),
             height=torch.tensor([[frame.height // downscale] for frame in frames]),
             distortion_params=distortion if distortion.any() else None,

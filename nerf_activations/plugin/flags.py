@@ -11,11 +11,12 @@ from typing import Any
 from nerf_activations.arguments import as_arguments, flag_names, full_names, parse
 from nerf_activations.errors import UserError
 from nerf_activations.plugin import methods
-from nerf_activations.plugin.trainer_config import ActivationTrainerConfig
 
-METHODS: dict[str, ActivationTrainerConfig] = {
-    spec.config.method_name: spec.config for spec in vars(methods).values() if isinstance(spec, methods.MethodSpecification)
-}  # fmt: skip
+METHODS: dict[str, Any] = {
+    str(spec.config.method_name): spec.config
+    for spec in vars(methods).values()
+    if isinstance(spec, methods.MethodSpecification)
+}
 
 
 def train_arguments(method: str, flags: Mapping[str, Any], data: Path) -> tuple[list[str], dict[str, Any]]:

@@ -27,7 +27,6 @@ from nerf_activations.plugin.viewer import SceneView
 from nerf_activations.rendering.compositing import accumulate
 from nerf_activations.rendering.field import RadianceField
 from nerf_activations.rendering.marching import Rays
-from nerf_activations.rendering.pixels import K as PK
 
 if TYPE_CHECKING:
     from nerf_activations.plugin.model_config import ActivationModelConfig
@@ -59,7 +58,7 @@ class ActivationModel(Model):
         elif config.sampler == "proposal":
             self.sampler = ProposalSampler(config.hash_implementation)
         else:
-            self.sampler = OccupancySampler(config.kernels)
+            self.sampler = OccupancySampler(config.kernels, config.softness_loss)
         self.register_buffer("box", torch.tensor([[-1.0] * 3, [1.0] * 3]))
         self.register_buffer("home", torch.eye(3))
         self.register_buffer("background", torch.ones(3), persistent=False)
@@ -138,7 +137,7 @@ class ActivationModel(Model):
         """`outputs` is a `Rendering`. Each ray's errors go into `metrics_dict`."""
         count = len(outputs.sums)
         # The draw favours large errors. Weighting undoes a part of that, and leaves the rest as emphasis.
-        weights = batch["valid"][:count] * batch["chances"][:count] ** -PK["beta"]
+        weights = batch["valid"][:count] * batch["chances"][:count] ** -0.25
         weights = weights / weights.sum().clamp(min=1e-12)
         scored, loss = self.errors(outputs.sums, batch["rgba"])
         if metrics_dict is not None:
@@ -184,7 +183,7 @@ class ActivationModel(Model):
         device = flat.origins.device
         return self._image(camera_ray_bundle.shape, device, flat.origins, flat.directions, flat.nears, flat.fars)
 
-    def _image(self, shape: Iterable[int], device: torch.device, *columns: Tensor | None) -> dict[str, Tensor]:
+    def _image(self, shape: Iterable[int], device: torch.device | str, *columns: Tensor | None) -> dict[str, Tensor]:
         requested = [*requested_outputs(), *self.view.shown_outputs()]
         extras = {name.removeprefix("raw-") for name in requested}
         parts = []

@@ -33,6 +33,8 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     """The share of samples that the backward pass visits, drawn by the size of their gradient."""
     opacity_loss: float = 0.1
     """The weight of the squared error in opacity, for images with alpha."""
+    softness_loss: float = 3e-4
+    """The weight of a penalty that keeps surfaces soft early in training, with the occupancy sampler."""
     extend_to_nodes: int | None = None
     """Grow B-KAN's grids to this many nodes part-way through training."""
     extend_at: float = 0.3
@@ -52,10 +54,11 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
         """Check every value, and fill in all that do not follow the data."""
         self.resolve_field()
         self.hash_implementation = self.hash_implementation or best_implementation(device_type)
-        self.fill("samples_per_step", 1 << (13 if device_type == "cpu" else 16), 64, 1 << 24)
+        self.fill("samples_per_step", 1 << (14 if device_type == "cpu" else 16), 64, 1 << 24)
         self.fill("batch_growth", None, 1, 64)
         self.fill("gradient_share", None, 0.01, 1)
         self.fill("opacity_loss", None, 0)
+        self.fill("softness_loss", None, 0)
         self.fill("extend_at", None, 0, 1)
         self.fill("hash_log2_size", None, 8, 24)
         self.fill("eval_num_rays_per_chunk", None, 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -55,11 +55,12 @@ class Sampler(nn.Module):
 class OccupancySampler(Sampler):
     """Even steps through the parts of an occupancy grid that a ray can see."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, softness: float) -> None:
         super().__init__()
-        self.grid, self.kernels = OccupancyGrid(kernels), kernels
+        self.grid, self.kernels, self.softness, self.progress = OccupancyGrid(kernels), kernels, softness, 0.0
 
     def advance(self, radiance: RadianceField, step: int, progress: float, budget: int) -> bool:
+        self.progress = progress
         return self.grid.advance(radiance.log_density, step, progress, budget)
 
     def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
@@ -67,7 +68,13 @@ class OccupancySampler(Sampler):
         samples = self.grid.march(rays, offsets, budget)
         density, colour = radiance(samples.positions, samples.directions, share)
         composite = compositing.implementation(choose_kernels(self.kernels, density))
-        return Rendering(*composite(density * self.grid.lattice.step, colour, samples), samples)
+        rendering = Rendering(*composite(density * self.grid.lattice.step, colour, samples), samples)
+        if self.training and self.softness:
+            # A surface that turns opaque in the wrong place hides what would correct it. So density is held
+            # under a ceiling, which rises from an optical depth of 0.45 a cell to one of 9.
+            excess = (density.log() - math.log(0.45 * 20**self.progress / self.grid.spacing)).relu()
+            rendering.losses["softness_loss"] = excess @ excess * (self.softness / len(rendering.sums))
+        return rendering
 
 
 class HierarchicalSampler(Sampler):
@@ -86,10 +93,16 @@ class HierarchicalSampler(Sampler):
         hit = enter < leave
         bundle = _bundle(rays, torch.where(hit, enter, 0), torch.where(hit, leave, 0))
         first = self.uniform(bundle)
-        coarse, weights = _render_dense(self.coarse, first, share, lambda x: x.clamp(-1, 1))
-        fine, _ = _render_dense(radiance, self.pdf(bundle, first, weights), share, lambda x: x.clamp(-1, 1))
+        coarse, weights = self._render(self.coarse, first, share)
+        fine, _ = self._render(radiance, self.pdf(bundle, first, weights), share)
         fine.coarse_sums = coarse.sums
         return fine
+
+    @staticmethod
+    def _render(radiance: RadianceField, placed: RaySamples, share: float) -> tuple[Rendering, Tensor]:
+        samples = _packed(placed)
+        samples.positions.clamp_(-1, 1)  # rays that miss the box have their samples, of no length, at the camera
+        return _composite(placed, samples, *radiance(samples.positions, samples.directions, share))
 
     def groups(self) -> list[Group]:
         return self.coarse.groups()
@@ -98,7 +111,7 @@ class HierarchicalSampler(Sampler):
 class ProposalSampler(Sampler):
     """nerfacto's protocol for unbounded scenes: contracted space, and a small hash field that proposes samples."""
 
-    samples_per_ray = 24
+    samples_per_ray = 20
 
     def __init__(self, implementation: Implementation) -> None:
         super().__init__()
@@ -108,7 +121,7 @@ class ProposalSampler(Sampler):
             log2_hashmap_size=16, implementation=implementation,
         )  # fmt: skip
         self.sampler = ProposalNetworkSampler(
-            (64,), self.samples_per_ray, 1, single_jitter=True, update_sched=lambda step: min(step / 200, 3)
+            (40,), self.samples_per_ray, 1, single_jitter=True, update_sched=lambda step: min(step / 200, 3)
         )
 
     def advance(self, radiance: RadianceField, step: int, progress: float, budget: int) -> bool:
@@ -120,10 +133,17 @@ class ProposalSampler(Sampler):
     def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
         if not self.training:
             self.sampler.set_anneal(1.0)
-        nears = rays.nears.clamp(0.05, 1000)
+        nears = rays.nears.clamp(0.2, 1000)
         bundle = _bundle(rays, nears, torch.maximum(rays.fars.clamp(max=1000), nears))
         chosen, weights, levels = self.sampler(bundle, density_fns=[self.proposal.density_fn])
-        rendering, final = _render_dense(radiance, chosen, share, lambda x: self.contract(x) / 2)
+        samples = _packed(chosen)
+        samples.positions = self.contract(samples.positions) / 2
+        density, colour = radiance(samples.positions, samples.directions, share)
+        # Space near a camera is crowded with its samples alone, and would fill with floaters: it learns more slowly
+        # (Philip and Deschaintre), and the first fog is thinner, so that rays reach the scene.
+        trust = samples.distances.square().clamp(max=1)
+        density, colour = density.detach().lerp(density, trust), colour.detach().lerp(colour, trust[:, None])
+        rendering, final = _composite(chosen, samples, 0.3 * density, colour)
         if self.training:
             weights, levels = [*weights, final], [*levels, chosen]
             rendering.losses["interlevel_loss"] = interlevel_loss(weights, levels)
@@ -139,18 +159,19 @@ def _bundle(rays: Rays, nears: Tensor, fars: Tensor) -> RayBundle:
     return RayBundle(rays.origins, rays.directions, torch.ones_like(nears), nears=nears, fars=fars)
 
 
-def _render_dense(
-    radiance: RadianceField, placed: RaySamples, share: float, warp: Callable[[Tensor], Tensor]
-) -> tuple[Rendering, Tensor]:
-    """Render nerfstudio's (ray, sample) grid. Also returns its weights, with their gradient."""
+def _packed(placed: RaySamples) -> Samples:
+    """nerfstudio's (ray, sample) grid, end to end."""
     frustums, (num_rays, count) = placed.frustums, placed.shape
-    samples = Samples(
-        warp(frustums.get_positions()).reshape(-1, 3),
+    return Samples(
+        frustums.get_positions().reshape(-1, 3),
         frustums.directions.reshape(-1, 3),
         ((frustums.starts + frustums.ends) / 2).flatten(),
         torch.arange(num_rays + 1, device=frustums.starts.device) * count,
     )
-    density, colour = radiance(samples.positions, samples.directions, share)
-    weights = placed.get_weights(density.view(num_rays, count, 1))
-    sums = (weights * compositing.sample_values(colour, samples).view(num_rays, count, -1)).sum(1)
+
+
+def _composite(placed: RaySamples, samples: Samples, density: Tensor, colour: Tensor) -> tuple[Rendering, Tensor]:
+    """Also returns the weights in nerfstudio's shape, with their gradient."""
+    weights = placed.get_weights(density.view(*placed.shape, 1))
+    sums = (weights * compositing.sample_values(colour, samples).view(*placed.shape, -1)).sum(1)
     return Rendering(sums, weights.detach().flatten(), samples), weights

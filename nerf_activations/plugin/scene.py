@@ -12,12 +12,10 @@ from torch import Tensor
 
 from nerf_activations.plugin.datamanager import SceneDataManager
 from nerf_activations.plugin.rays import is_pinhole, lenses
-from nerf_activations.rendering.hull import View, find_box, pixel_footprint
+from nerf_activations.rendering.hull import View, find_box, focus_box, pixel_footprint
 
 if TYPE_CHECKING:
     from nerf_activations.plugin.model_config import ActivationModelConfig
-
-K = dict(res=0.5)
 
 
 @dataclass
@@ -40,10 +38,8 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     _ = data.pixels  # reads every image once, and finds an unreadable one before training starts
     silhouettes = None
     if config.sampler == "proposal":
-        positions = poses[:, :, 3]
-        middle = positions.mean(0)
-        reach = (positions - middle).abs().max()
-        box = torch.stack([middle - reach, middle + reach])
+        box = focus_box(poses)
+        box = box.mean(0) + (box - box.mean(0)) * 0.7
     elif kind == "capture" or not all(map(is_pinhole, all_lenses)):
         views = zip(poses, all_lenses, strict=True)
         box = find_box([View(pose, lens[3:7], (int(lens[1]), int(lens[0]))) for pose, lens in views])
@@ -61,6 +57,6 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     pixels = float((box[1] - box[0]).max()) / pixel_footprint(poses, cameras.fx.flatten(), box)
     if config.sampler == "proposal":  # contraction halves the box, and what the cameras see is about its size away
         pixels = 2 * float(cameras.fx.median())
-    config.fill("grid_resolution", min(max(round(K["res"] * pixels), 32), 256 if silhouettes else 128), 4)
+    config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), 256 if silhouettes else 128), 4)
     config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
     return Scene(box, silhouettes)

@@ -194,7 +194,7 @@ class ActivationTrainer(Trainer):
         model, data = self.pipeline.model, self.pipeline.datamanager
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise self._failure(f"the weights are not finite at step {step}")
-        training = {
+        training: dict[str, Any] = {
             "seconds": self.seconds,
             "optimizer": self.config.pipeline.model.optimizer,
             "optimiser_state": self.optimiser.state_dict(),

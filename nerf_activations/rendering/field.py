@@ -18,7 +18,6 @@ from nerf_activations.rendering.thinning import thinned
 
 Encoding = Literal["frequency", "none", "hash"]
 
-K = dict(ds=2.0, db=1.0, hh=1.0)
 _MAX_LOG_DENSITY = 15.0
 
 
@@ -60,8 +59,13 @@ class FieldSettings(NetworkSettings):
             activation_parameters=self.activation_parameters if same else "",
             num_layers=1,
             layer_width=self.head_width,
-            hidden_scale=K["hh"],
+            hidden_scale=1.0,
         )
+
+
+def _log_density(features: Tensor) -> Tensor:
+    """The first feature, scaled so that a new field is a light fog."""
+    return 2 * features[:, :1] + 1
 
 
 class RadianceField(nn.Module):
@@ -87,7 +91,7 @@ class RadianceField(nn.Module):
             return self.trunk(self.encode_position(positions))
 
     def log_density(self, positions: Tensor) -> Tensor:
-        return self.features(positions)[:, 0] * K["ds"] + K["db"]
+        return _log_density(self.features(positions))[:, 0]
 
     def hidden_states(self, positions: Tensor) -> list[Tensor]:
         """The output of each of the trunk's layers, in float32."""
@@ -97,7 +101,7 @@ class RadianceField(nn.Module):
         features = self.features(positions)
         with autocast(self.precision, positions.device):
             colour = self.head(self.encode_direction(directions), features)
-        return torch.cat([features[:, :1] * K["ds"] + K["db"], colour], dim=1)
+        return torch.cat([_log_density(features), colour], dim=1)
 
     def forward(self, positions: Tensor, directions: Tensor, gradient_share: float = 1.0) -> tuple[Tensor, Tensor]:
         """Density (n,) and colour (n, 3). The backward pass visits `gradient_share` of the samples."""

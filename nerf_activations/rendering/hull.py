@@ -22,7 +22,7 @@ class View:
 
     pose: Tensor
     """Camera to world, (3, 4)."""
-    intrinsics: tuple[float, float, float, float]
+    intrinsics: Sequence[float]
     """fx, fy, cx, cy in pixels."""
     size: tuple[int, int]
     """Height and width."""
@@ -81,14 +81,22 @@ def lattice_points(low: Tensor, spacing: float, shape: Sequence[int]) -> Tensor:
     return low + spacing * torch.cartesian_prod(*(torch.arange(count, dtype=torch.float32) for count in shape))
 
 
+def focus_box(poses: Tensor) -> Tensor:
+    """A cube around the point nearest to all optical axes, reaching as far as a typical camera.
+
+    If the axes do not meet in front of the cameras, the cube is around the cameras themselves.
+    """
+    positions, axes = poses[:, :, 3].double(), torch.nn.functional.normalize(poses[:, :, 2].double(), dim=1)
+    offsets, across = positions - positions.mean(0), torch.eye(3) - axes[:, :, None] * axes[:, None, :]
+    focus = torch.linalg.pinv(across.sum(0), rtol=1e-3) @ (across @ offsets[:, :, None]).sum(0)[:, 0]
+    focus *= ((offsets - focus) * axes).sum(1).median() > 0
+    reach = (offsets - focus).norm(dim=1).median()
+    return (positions.mean(0) + focus + torch.stack([-reach, reach])[:, None]).float()
+
+
 def find_box(views: Sequence[View]) -> Tensor:
     """The lowest and highest corner of a box around the hull, (2, 3). It moves and scales with the scene."""
-    poses = torch.stack([view.pose for view in views]).double()
-    axes = torch.nn.functional.normalize(poses[:, :, 2], dim=1)
-    across = torch.eye(3) - axes[:, :, None] * axes[:, None, :]
-    focus = torch.linalg.pinv(across.sum(0), rtol=1e-6) @ (across @ poses[:, :, 3:]).sum(0)[:, 0]
-    reach = (poses[:, :, 3] - focus).norm(dim=1).median()
-    box = torch.stack([focus - reach, focus + reach]).float()
+    box = focus_box(torch.stack([view.pose for view in views]))
     for _ in range(6):
         spacing = float((box[1] - box[0]).max()) / 48
         if not spacing > 0:

@@ -91,7 +91,7 @@ def _write(
             while not left:
                 word += 1
                 left = bits[ray, word]
-            distance = firsts[ray] + (64 * word + trailing_zeros(left)) * step
+            distance = firsts[ray] + (64 * word + trailing_zeros(left)) * step  # type: ignore[call-arg]
             left &= left - 1
             out_distances[sample] = distance
             for axis in range(3):
@@ -102,11 +102,12 @@ def _write(
 def march(lattice: Lattice, blocks: Tensor, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
     """`blocks` is the lattice's `clearance`."""
     use_torch_threads()
-    origins, directions, *along = (x.contiguous().numpy() for x in (*vars(rays).values(), offsets))
+    origins, directions, nears, fars, shifts = (x.contiguous().numpy() for x in (*vars(rays).values(), offsets))
     firsts, counts = np.empty(len(origins)), np.empty(len(origins), np.int64)
     bits = np.empty((len(origins), int(2 * math.hypot(*lattice.half_size) / lattice.step) // 64 + 1), np.int64)
     settings = lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
-    _find(lattice.log_density.numpy(), blocks.numpy(), *settings, origins, directions, *along, firsts, bits, counts)
+    grids = lattice.log_density.numpy(), blocks.numpy()
+    _find(*grids, *settings, origins, directions, nears, fars, shifts, firsts, bits, counts)
     starts = whole_rays(torch.from_numpy(counts), budget)
     total = int(starts[-1])
     outputs = torch.empty(total, 3), torch.empty(total, 3), torch.empty(total)

@@ -14,10 +14,11 @@ from nerf_activations.rendering import marching
 from nerf_activations.rendering.hull import View, carve, lattice_points
 from nerf_activations.rendering.marching import Lattice, Rays, Samples
 
-K = dict(alpha=0.03, am=0.25, opaque=4.0, op2=1.5, spc=1.0, spc2=2.6, ref=0.06, fr=60, mat=4000)
 _CARVED = -10.0
 _CHUNK = 1 << 15
-_FIRST_REFRESH = 40
+_FIRST_REFRESH = 60
+_REFRESH_SHARE = 0.06
+"""Points read for the cache, as a share of the samples trained on."""
 
 
 class OccupancyGrid(nn.Module):
@@ -38,7 +39,7 @@ class OccupancyGrid(nn.Module):
         self.register_buffer("log_density", torch.zeros(2, 2, 2))
         self.register_buffer("hull", torch.ones(2, 2, 2, dtype=torch.bool))
         self.register_buffer("marching", torch.tensor([1.0, -1.0, 1.0]))
-        self.register_buffer("next_refresh", torch.tensor(K["fr"]))
+        self.register_buffer("next_refresh", torch.tensor(_FIRST_REFRESH))
         self.register_load_state_dict_pre_hook(_take_saved_shape)
         self._cache: dict[str, Any] = {}
 
@@ -69,28 +70,28 @@ class OccupancyGrid(nn.Module):
             low = box.mean(0) - cell * (torch.tensor(shape) - 1) / 2
             hull = carve(views, lattice_points(low, cell, shape), cell * math.sqrt(3)).view(shape)
         self.hull = hull.to(self.hull.device)
-        self.marching.copy_(torch.tensor([self.spacing / K["spc"], -1.0, math.inf]))
+        self.marching.copy_(torch.tensor([self.spacing, -1.0, math.inf]))
         self.log_density = torch.where(self.hull, 0.0, _CARVED)
 
     def advance(self, log_density: Callable[[Tensor], Tensor], step: int, progress: float, budget: int) -> bool:
         """Refresh if it is time to, which is as often as a small share of the `budget` of samples a step allows."""
         if step < self._derived["next_refresh"]:
             return False
-        wait = min(step / 2, int(self.hull.sum()) / budget / K["ref"])
-        self.next_refresh.fill_(step + max(_FIRST_REFRESH // 2, int(wait)))
-        self.refresh(log_density, 1 - (1 - 0.25 * progress) * K["mat"] / (K["mat"] + step))
+        wait = min(step / 2, int(self.hull.sum()) / budget / _REFRESH_SHARE)
+        self.next_refresh.fill_(step + max(20, int(wait)))
+        self.refresh(log_density, 1 - (1 - 0.25 * progress) * 4000 / (4000 + step))
         return True
 
     @torch.no_grad()
-    def refresh(self, log_density: Callable[[Tensor], Tensor], progress: float) -> None:
-        """Read the field anew at the points of the hull."""
+    def refresh(self, log_density: Callable[[Tensor], Tensor], maturity: float) -> None:
+        """Read the field anew at the points of the hull. As `maturity` goes from 0 to 1, marching gets finer."""
         points = self.hull.nonzero() * self.spacing - self.log_density.new_tensor(self.lattice.half_size)
         values = torch.cat([log_density(chunk) for chunk in points.split(_CHUNK)]).clamp(_CARVED, 20)
-        step = self.spacing / (K["spc"] * (K["spc2"] / K["spc"]) ** progress)
-        faintest = K["alpha"] * K["am"] ** progress / step
+        step = self.spacing / 2.6**maturity
+        faintest = 0.03 * 0.25**maturity / step
         # While the whole field is still faint, its denser part stays.
         threshold = max(_CARVED + 1, math.log(min(faintest, 0.5 * float(values.exp().mean()))))
-        self.marching.copy_(torch.tensor([step, threshold, K["opaque"] + K["op2"] * progress]))
+        self.marching.copy_(torch.tensor([step, threshold, 4 + 1.5 * maturity]))
         self.log_density = torch.full_like(self.log_density, _CARVED).masked_scatter_(self.hull, values)
 
     def march(self, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-K = dict(floor=0.1, beta=0.25, pe=0.5)
+_FLOOR = 0.1
+"""Every pixel keeps this chance, beside a mean of 1, so that old errors do not rule for ever."""
 _MAX_CELLS = 1 << 19
 _REBUILD_EVERY = 32
 
@@ -29,8 +30,8 @@ class ErrorMap:
         self._rebuild()
 
     def _rebuild(self) -> None:
-        chances = self.errors ** K["pe"] + 1e-12
-        self._set_chances((chances / chances.mean() + K["floor"]) / (1 + K["floor"]))
+        chances = self.errors.sqrt() + 1e-12
+        self._set_chances((chances / chances.mean() + _FLOOR) / (1 + _FLOOR))
 
     def _set_chances(self, chances: Tensor) -> None:
         self._chances, self._cumulative = chances, chances.double().cumsum(0)

@@ -53,7 +53,8 @@ def _edges(shape: Shape, index: Index, *parameters: Pointer) -> Iterator[tuple[A
 
 
 def _forward(
-    shape: Shape, thread: Thread, rows: Index, memory: Pointer, values: Pointer, x: Pointer, y: Pointer, *parameters: Pointer
+    shape: Shape, thread: Thread, rows: Index, memory: Pointer, values: Pointer, x: Pointer, y: Pointer,
+    *parameters: Pointer,
 ) -> None:  # fmt: skip
     basis, (inputs, _, sums) = shape.basis(values), _tiles(shape, thread, memory)
     for first in thread.share(rows, TILE):

@@ -46,7 +46,7 @@ class Layout:
 def use_torch_threads() -> int:
     """Give Numba as many threads as torch has, and return that number."""
     wanted = torch.get_num_threads()
-    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    count = min(wanted, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
     numba.set_num_threads(count)
     if torch.get_num_threads() != wanted:  # Numba's start-up resets the OpenMP pool that the two share
         torch.set_num_threads(wanted)
@@ -90,7 +90,7 @@ def _compile(kernel: Callable[..., None], plan: Hashable, is_integer: tuple[bool
         kernel(plan, Thread(Index(values[1]), Index(values[2])), *arguments)
         return context.get_dummy_value()
 
-    body = intrinsic(lambda _, table, index, count: (signature, emit))
+    body: Any = intrinsic(lambda _, table, index, count: (signature, emit))
     return numba.cfunc(signature)(lambda table, index, count: body(table, index, count))
 
 
@@ -107,4 +107,4 @@ def _call(_: Any, address: Any, table: Any, index: Any, count: Any) -> Any:
 @numba.njit(parallel=True, nogil=True, cache=True)
 def _run(address: int, table: int, count: int) -> None:
     for index in numba.prange(count):
-        _call(address, table, index, count)
+        _call(address, table, index, count)  # type: ignore[call-arg]

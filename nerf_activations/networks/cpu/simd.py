@@ -41,6 +41,10 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return builder.get().call(cgutils.get_or_insert_function(builder.get().module, kind, name), arguments)
 
 
+def _mask(count: int) -> ir.Value:
+    return BOOLS([int(lane < count) for lane in range(LANES)])
+
+
 def _operator(instruction: str, *head: str, flipped: bool = False, **options: Any) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         operands = (self.value, type(self)(other).value)[:: -1 if flipped else 1]
@@ -99,6 +103,10 @@ class Lanes:
                 total = total + total.shuffle([lane ^ distance for lane in range(LANES)])
         return total
 
+    def first(self, count: int) -> Lanes:
+        """The first `count` lanes, and 0 in the others."""
+        return Lanes(builder.get().select(_mask(count), self.value, Lanes(0).value))
+
     def shuffle(self, order: list[int]) -> Lanes:
         return Lanes(builder.get().shuffle_vector(self.value, self.value, INTS(order)))
 
@@ -134,16 +142,15 @@ class Pointer:
         """The next 16 words. Lanes past `count` are 0, and their memory is not touched."""
         if count >= LANES:
             return Lanes(builder.get().load(self._as(FLOATS), align=4))
-        mask = BOOLS([int(lane < count) for lane in range(LANES)])
-        return Lanes(call("llvm.masked.load.v16f32.p0", FLOATS, self._as(FLOATS), I32(4), mask, Lanes(0).value))
+        arguments = self._as(FLOATS), I32(4), _mask(count), Lanes(0).value
+        return Lanes(call("llvm.masked.load.v16f32.p0", FLOATS, *arguments))
 
     def store(self, lanes: Lanes, count: int = LANES) -> None:
         """Write the first `count` lanes."""
         if count >= LANES:
             builder.get().store(lanes.value, self._as(FLOATS), align=4)
         else:
-            mask = BOOLS([int(lane < count) for lane in range(LANES)])
-            call("llvm.masked.store.v16f32.p0", ir.VoidType(), lanes.value, self._as(FLOATS), I32(4), mask)
+            call("llvm.masked.store.v16f32.p0", ir.VoidType(), lanes.value, self._as(FLOATS), I32(4), _mask(count))
 
     def store_bf16(self, lanes: Lanes) -> None:
         """Write the lanes as bf16, into 8 words."""
