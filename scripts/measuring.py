@@ -25,7 +25,8 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+    cpu = model[1] if model else platform.machine()
+    return f"{cpu}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
 
 
 def median_seconds(function: Callable[[], Any], at_least: float = 0.3) -> float:

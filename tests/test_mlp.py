@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -52,6 +53,11 @@ def test_two_passes_keep_their_own_activations():
     (network(first) * network(second)).sum().backward()
     (twin(first.double()) * twin(second.double())).sum().backward()
     assert relative_error(network.layers[0].weight.grad, twin.layers[0].weight.grad) < 1e-4
+
+
+def test_a_network_can_be_pickled():
+    network, x = CoordinateMLP(2, 3, num_layers=2, layer_width=16), torch.rand(5, 2)
+    assert torch.equal(pickle.loads(pickle.dumps(network))(x), network(x))
 
 
 def test_no_rows_and_leading_dimensions():

@@ -10,6 +10,7 @@ from nerf_activations.analysis.images import read_rgba
 from nerf_activations.rendering import compositing, compositing_cpu, marching, marching_cpu, thinning
 from nerf_activations.rendering.hull import View, carve, find_box, lattice_points
 from nerf_activations.rendering.marching import Lattice, Rays
+from nerf_activations.rendering.occupancy import OccupancyGrid
 from nerf_activations.rendering.pixels import ErrorMap
 
 
@@ -81,6 +82,9 @@ def test_the_hull_keeps_the_thin_parts_and_little_else(scene):
     assert inside.sum(0).min() > 40  # the hoop and the mast too
     assert hull[inside.any(1)].all()
     assert hull.float().mean() < 0.25
-    torch.testing.assert_close(
-        find_box(views), torch.tensor([[-0.75, -0.75, -0.63], [0.75, 0.75, 0.72]]), atol=0.3, rtol=0
-    )
+    (grid := OccupancyGrid()).fit(torch.tensor([[-1.2] * 3, [1.2] * 3]), 192, views)  # carved in blocks
+    assert grid.hull[::2, ::2, ::2].flatten()[inside.any(1)].all()
+    assert grid.hull.float().mean() < 0.25
+    margins = (find_box(views) - torch.tensor([[-0.75, -0.75, -0.63], [0.75, 0.75, 0.72]])) * torch.tensor([[-1], [1]])
+    assert margins.min() > 0
+    assert margins.flatten().topk(2).values[1] < 0.25  # all but below the plinth, where no camera sees

@@ -4,7 +4,9 @@ import subprocess
 import time
 
 import numpy as np
+import pytest
 from browser import needs_chromium, new_page
+from commands import SMALL
 from PIL import Image
 
 from nerf_activations.studies.job import program
@@ -19,7 +21,8 @@ def until(condition, seconds=150):
 
 
 @needs_chromium
-def test_the_viewer_opens_on_the_whole_object(run, tmp_path):
+@pytest.mark.parametrize("training", [False, True])
+def test_the_viewer_opens_on_the_whole_object(run, scene, tmp_path, training):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -40,8 +43,10 @@ def test_the_viewer_opens_on_the_whole_object(run, tmp_path):
         border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
         return 0.01 < ball.mean() < 0.2 and hoop.mean() > 0.001 and (border.min(1) > 230).mean() > 0.95
 
-    address = "--viewer.websocket-host=127.0.0.1", f"--viewer.websocket-port={port}"
-    with subprocess.Popen([program("ns-viewer"), f"--load-config={run / 'config.yml'}", *address]) as viewer:
+    command = [program("ns-viewer"), f"--load-config={run / 'config.yml'}", "--viewer.websocket-host=127.0.0.1"]
+    if training:
+        command = [program("ns-train"), "gaussian-nerf", f"--data={scene}", f"--output-dir={tmp_path}", *SMALL]
+    with subprocess.Popen([*command, f"--viewer.websocket-port={port}"]) as viewer:
         try:
             until(listening)
             with new_page() as page:

@@ -32,9 +32,10 @@ def ssim(image: Tensor, truth: Tensor) -> float:
     """
     if min(image.shape[:2]) < SSIM_WINDOW:
         raise UserError(f"SSIM needs at least {SSIM_WINDOW} pixels a side, not {image.shape[1]}×{image.shape[0]}")
-    x, y = image.float() - 0.5, truth.float() - 0.5  # centred, so that variances lose less to rounding
+    # Variances are small differences: centring spares them rounding, and the CPU spares them a GPU's TF32.
+    x, y = image.cpu().float() - 0.5, truth.cpu().float() - 0.5
     maps = torch.cat([x, y, x * x + y * y, x * y], dim=-1)[None].permute(0, 3, 1, 2)
-    window = torch.softmax(-((torch.arange(SSIM_WINDOW, device=x.device) - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2), 0)
+    window = torch.softmax(-((torch.arange(SSIM_WINDOW) - SSIM_WINDOW // 2) ** 2) / (2 * 1.5**2), 0)
     for shape in ((SSIM_WINDOW, 1), (1, SSIM_WINDOW)):
         maps = torch.nn.functional.conv2d(maps, window.view(shape).repeat(maps.shape[1], 1, 1, 1), groups=maps.shape[1])
     mean_x, mean_y, squares, product = maps.chunk(4, dim=1)

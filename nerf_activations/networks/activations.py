@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, abs, cos, exp, relu, rsqrt, sigmoid, sin, tanh, where
@@ -69,6 +70,11 @@ class Activation:
         for name in changes or {}:
             check_choice("activation parameter", name, self.defaults)
         return {**self.defaults, **(changes or {})}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Built-in formulas are lambdas, so they are pickled by name."""
+        name = next((name for name in BUILT_IN if _REGISTRY[name] == self), None)
+        return (get_activation, (name,)) if name else (Activation, (self.formula, self.tuning))
 
     def __call__(self, x: Tensor, *values: Tensor) -> Tensor:
         """The formula at `x`. `values` are its parameters in order; the defaults if left out."""

@@ -86,12 +86,12 @@ class NetworkSettings:
         self.fill("layer_width", 48 if is_bkan else 256, 1, MAX_WIDTH)
         self.fill("num_layers", None, 1, MAX_LAYERS)
         self.fill("num_nodes", None, 1, MAX_NODES)
-        self.fill("coordinate_nodes", min(round(48 * bandwidth), MAX_NODES), 1, MAX_NODES)
+        self.fill("coordinate_nodes", min(round(48 * bandwidth), 512), 1, MAX_NODES)
         tuning = Tuning() if is_bkan else formula.tuning
         self.fill("first_scale", tuning.first * (1 / 3 if encoded else bandwidth), 0)
-        self.fill("hidden_scale", tuning.hidden * (0.6 if encoded else bandwidth**0.4), 0)
+        self.fill("hidden_scale", tuning.hidden * (0.6 if encoded else min(bandwidth, 8) ** 0.4), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else bandwidth**0.25), 0)
+        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else min(bandwidth, 8) ** 0.25), 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+from nerfstudio.cameras.rays import RayBundle
 from nerfstudio.pipelines.base_pipeline import Pipeline, VanillaPipeline, VanillaPipelineConfig
 from torch import Tensor
 from tyro.conf import Suppress
@@ -17,7 +18,7 @@ from nerf_activations.plugin.datamanager import SceneDataManager, SceneDataManag
 from nerf_activations.plugin.model import ActivationModel
 from nerf_activations.plugin.model_config import ActivationModelConfig
 
-_MAX_RAYS = 1 << 18
+_MAX_RAYS = 1 << 16
 
 
 @dataclass
@@ -99,9 +100,9 @@ class ActivationPipeline(VanillaPipeline):
     def warm_up(self) -> None:
         """Compile the kernels that draw a frame, before a viewer thread, which can be interrupted anywhere, does."""
         training = self.training
-        camera = self.datamanager.train_dataset.cameras[:1].to(self.device)
+        up = self.model.home[1:2]
         self.eval()
-        self.model.render(camera.generate_rays(0, coords=torch.zeros(1, 2, device=self.device)))
+        self.model.render(RayBundle(self.model.home[:1], up, pixel_area=up[:, :1]))
         self.train(training)
 
     def prepare_step(self, step: int, progress: float) -> bool:

@@ -7,6 +7,7 @@ import shlex
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,6 +16,7 @@ import torch
 from nerfstudio.engine.trainer import Trainer
 from nerfstudio.utils import comms, writer
 from nerfstudio.utils.misc import step_check
+from nerfstudio.utils.rich_utils import CONSOLE
 
 from nerf_activations.analysis.metrics import decibels
 from nerf_activations.errors import UserError, one_line_errors
@@ -28,6 +30,8 @@ from nerf_activations.plugin.pipeline import ActivationPipeline
 if TYPE_CHECKING:
     from nerf_activations.plugin.trainer_config import ActivationTrainerConfig
 
+_LOSS_SCALE = 1024
+"""Keeps gradients within tinycudann's float16. The optimisers' steps do not depend on it."""
 _EMPTY_STEPS = 200
 """A field that has shown nothing for this many steps does not come back."""
 
@@ -42,7 +46,9 @@ class ActivationTrainer(Trainer):
         self._created = time.time()
         with one_line_errors():
             config.resolve()
-        super().__init__(config, local_rank, world_size)
+        with CONSOLE.capture(), warnings.catch_warnings():  # its remarks are on a gradient scaler that we do not use
+            warnings.simplefilter("ignore", FutureWarning)
+            super().__init__(config, local_rank, world_size)
         if self.device.startswith("cuda"):
             torch.cuda.set_device(self.device)
         self.steps_done, self.seconds, self._empty_steps, self._saved_steps, self._signal = 0, 0.0, 0, 0, 0
@@ -91,11 +97,10 @@ class ActivationTrainer(Trainer):
     def _introduce(self) -> None:
         config, data = self.config.pipeline.model, self.pipeline.datamanager
         cameras, parameters = data.train_dataset.cameras, count_parameters(self.pipeline.model)
-        print(
-            f"Field: {config.describe()}, encoding {config.encoding}, {config.sampler} sampler, {parameters:,} parameters"
-        )
+        print(f"Field: {config.describe()}, encoding {config.encoding}, {parameters:,} parameters")
         size = f"{int(cameras.width[0])}×{int(cameras.height[0])}"
-        print(f"Data: {len(cameras)} training views of {size}, {len(data.eval_dataset)} val views")
+        views = f"{len(cameras)} training views of {size}, {len(data.eval_dataset)} val views"
+        print(f"Data: {views}; {config.sampler} sampler")
         print(f"Path: {config.describe_path(torch.device(self.device))}")
         if self.viewer_state is not None:
             print(*getattr(self.viewer_state, "viewer_info", []))
@@ -144,6 +149,8 @@ class ActivationTrainer(Trainer):
                 if comms.is_main_process():
                     self._report(step, duration, losses, metrics)
             self._update_viewer_state(step)
+            if getattr(self.viewer_state, "render_statemachines", None):
+                time.sleep(0.001)  # or this thread takes the lock again before a waiting viewer wakes
             if step_check(step, self.config.steps_per_save):
                 self.save_checkpoint(step)
 
@@ -156,7 +163,7 @@ class ActivationTrainer(Trainer):
             ranks.copy_from_first(model)
         _, losses, tensors = self.pipeline.get_train_loss_dict(step)
         loss = torch.stack(list(losses.values())).sum()
-        loss.backward()
+        (loss * _LOSS_SCALE).backward()
         ranks.average_gradients(model)
         metrics = dict(zip(("loss", *tensors), torch.stack([loss.detach(), *tensors.values()]).tolist(), strict=True))
         broken, opacity = ranks.largest([float(not math.isfinite(metrics["loss"])), metrics["opacity"]], self.device)
@@ -253,7 +260,8 @@ class ActivationTrainer(Trainer):
             print(f"\nStopped; {saved}. To go on:\n  ns-train {self.config.method_name} --load-config {config}")
             return
         if self.config.save_preview:
-            self.monitor.preview().save(self.base_dir / "preview.png")
+            with self.train_lock:
+                self.monitor.preview().save(self.base_dir / "preview.png")
         print(f"Trained {self.steps_done} steps in {self.seconds:.1f} s. Next:\n  ns-eval --load-config {config}")
         print(f"  ns-viewer --load-config {config} --viewer.websocket-host 127.0.0.1", flush=True)
         if self.viewer_state is not None and not self.config.viewer.quit_on_train_completion:

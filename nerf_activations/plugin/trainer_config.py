@@ -13,7 +13,7 @@ from nerfstudio.configs.base_config import LocalWriterConfig, LoggingConfig, Vie
 from nerfstudio.engine.trainer import TrainerConfig
 from tyro.conf import Suppress
 
-from nerf_activations.errors import UserError, check_range, one_line_errors
+from nerf_activations.errors import UserError, check_choice, check_range, one_line_errors
 from nerf_activations.files import write_whole
 from nerf_activations.networks.activations import source_file
 from nerf_activations.plugin import callers, checkpoints
@@ -107,6 +107,9 @@ class ActivationTrainerConfig(TrainerConfig):
         """Check every value, and fill in all that do not follow the data."""
         if self.machine.device_type == "cuda" and not torch.cuda.is_available():
             self.machine.device_type = "cpu"
+        check_choice("device-type", self.machine.device_type, ("cuda", "cpu"))
+        if self.machine.num_devices > max(1, torch.cuda.device_count()):
+            raise UserError(f"num-devices is {self.machine.num_devices}, with {torch.cuda.device_count()} GPUs here")
         self.pipeline.model.resolve_model(self.machine.device_type)
         self.pipeline.datamanager.data = self.data or self.pipeline.datamanager.data
         self.pipeline.datamanager.resolve()

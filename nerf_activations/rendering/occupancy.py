@@ -16,6 +16,8 @@ from nerf_activations.rendering.marching import Lattice, Rays, Samples
 
 _CARVED = -10.0
 _CHUNK = 1 << 15
+_HULL_RESOLUTION = 128
+"""Finer grids are carved in blocks of points, and left to pruning for the rest."""
 _FIRST_REFRESH = 60
 _REFRESH_SHARE = 0.06
 """Points read for the cache, as a share of the samples trained on."""
@@ -68,7 +70,11 @@ class OccupancyGrid(nn.Module):
         if views:
             # A point stays if the object may reach into any of the eight cells around it.
             low = box.mean(0) - cell * (torch.tensor(shape) - 1) / 2
-            hull = carve(views, lattice_points(low, cell, shape), cell * math.sqrt(3)).view(shape)
+            stride = -(-resolution // _HULL_RESOLUTION)
+            coarse = [-(-count // stride) for count in shape]
+            points = lattice_points(low + cell * (stride - 1) / 2, cell * stride, coarse)
+            hull = carve(views, points, cell * math.sqrt(3) * (stride + 1) / 2).view(coarse)
+            hull = hull[torch.meshgrid(*(torch.arange(count) // stride for count in shape), indexing="ij")]
         self.hull = hull.to(self.hull.device)
         self.marching.copy_(torch.tensor([self.spacing, -1.0, math.inf]))
         self.log_density = torch.where(self.hull, 0.0, _CARVED)
