@@ -25,7 +25,8 @@ def _with_usage(result: dict[str, Any], usage: Usage) -> dict[str, Any]:
 
 def run_peer(method: str, seconds: float, data: Path, downscale: int, folder: Path) -> dict[str, Any]:
     output, slowest = folder / f"{method}.json", method == "vanilla-nerf"
-    options = f"--downscale={downscale}", f"--stride={_PIXEL_STRIDES[method]}", f"--points={1 if slowest else 4}"
+    options = [f"--downscale={downscale}", f"--stride={_PIXEL_STRIDES[method]}"]
+    options += ["--points=1", "--rays=256"] * slowest  # its steps take seconds
     script = Path(__file__).with_name("peer.py")
     usage = timed(
         "python", script, f"--method={method}", f"--data={data}", f"--seconds={seconds}", f"--output={output}", *options
