@@ -119,6 +119,7 @@ def test_any_change_gives_a_new_run(scene, tmp_path):
         ("mine.py:bump", "gausian-nerf", "unknown activation 'gausian'"),
         ("steps: 120", "steps: 120\nsteps: 5", "'steps' is given twice"),
         ("steps: 120", "", "give one budget"),
+        pytest.param(STUDY, "", "give one budget", id="empty"),
         ("num-layers: 2", "seed: 2", "the study sets seed itself"),
     ],
 )

@@ -62,10 +62,11 @@ def read_signal(path: Path) -> Tensor:
             if path.suffix.lower() == ".npy":
                 array = np.load(path).astype(np.float64)
             else:
-                array = np.loadtxt(path, encoding="utf-8-sig", quotechar='"', ndmin=2)
+                cells = (line.rstrip(",; \t") for line in path.read_text("utf-8-sig").strip().splitlines())
+                array = np.array([float(cell.strip('"')) for cell in cells])
         except (ValueError, EOFError) as error:
             raise UserError(f"{path} must hold numbers alone, one to a line, with a decimal point: {error}") from None
-        if array.squeeze().ndim != 1 or not np.isfinite(array).all() or not np.ptp(array):
+        if array.squeeze().ndim != 1 or array.size < 2 or not np.isfinite(array).all() or not np.ptp(array):
             raise UserError(f"{path} must hold one column of finite numbers that vary; its shape is {array.shape}")
         values = torch.from_numpy(array.reshape(-1, 1))
     if (points := values[..., 0].numel()) > MAX_POINTS:

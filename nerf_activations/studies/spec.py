@@ -78,7 +78,8 @@ def read_study(path: Path) -> Study:
 
 def _checked(given: Any, name: str) -> Study:
     known = [key.name for key in fields(Study)]
-    for key in _mapping("the file", given):
+    given = _mapping("the file", given)
+    for key in given:
         if key not in known:
             raise unknown_key("key", key, known)
     if ("seconds" in given) == ("steps" in given):
