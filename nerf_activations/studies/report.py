@@ -91,8 +91,9 @@ def _plots(runs: list[Record], task: str) -> str:
     axes[0].set(xlabel="Training seconds", ylabel="PSNR on val rays" if task == "nerf" else "PSNR")
     for axis, title in zip(axes[1:], _STATISTICS.values(), strict=True):
         axis.set(xlabel=title, ylabel="Final PSNR")
-    figure.set_figheight(3.4 + 0.22 * -(-len(groups) // 4))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    columns = max(1, 170 // max(len(_label(run)) + 10 for run in runs))
+    figure.set_figheight(3.4 + 0.22 * -(-len(groups) // columns))
+    figure.legend(loc="outside lower center", ncols=columns, frameon=False)
     return _embedded(figure)
 
 
