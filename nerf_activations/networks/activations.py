@@ -106,7 +106,7 @@ _REGISTRY: dict[str, Activation] = {
     "gabor": Activation(lambda x, a=10.0, b=5.0: cos(a * x) * exp(-((b * x) ** 2))),
     "sinc": Activation(lambda x, a=30.0: sin(abs(a * x) + 1e-4) / (abs(a * x) + 1e-4)),
     # the cubic B-spline of support [-2, 2], B-KAN's usual basis
-    "bspline": Activation(lambda x: relu(2 - (r := abs(x))) ** 3 / 6 - relu(1 - r) ** 3 * (2 / 3)),
+    "bspline": Activation(lambda x: (relu(2 - (r := abs(x))) ** 3 - 4 * relu(1 - r) ** 3) / 6),
 }
 BUILT_IN = tuple(_REGISTRY)
 

@@ -119,6 +119,9 @@ def _expression(node: Any, show: Callable[[Any], str], varying: set[torch.fx.Nod
         return arguments[0]
     if name == "div" and node.args[1] not in varying:  # the reciprocal then moves out of the kernel's loop
         return f"{arguments[0]} * (1.0 / {arguments[1]})"
+    if name == "mul" and str(getattr(node.args[1], "target", "")) == "aten.sign.default":  # abs's derivative
+        signed = show(node.args[1].args[0])  # choosing is cheaper than multiplying
+        return f"where({signed} > 0.0, {arguments[0]}, where({signed} < 0.0, -{arguments[0]}, 0.0))"
     if name == "pow":
         return _power(arguments[0], arguments[1], node.args[1])
     if name == "clamp":

@@ -81,7 +81,7 @@ class Lanes:
 
     _FUSE = ("contract", "nsz")
     __add__ = __radd__ = _operator("fadd", flags=_FUSE)
-    __mul__ = __rmul__ = _operator("fmul", flags=_FUSE)
+    __mul__ = __rmul__ = _operator("fmul", flags=(*_FUSE, "reassoc"))
     __sub__, __rsub__ = _operator("fsub", flags=_FUSE), _operator("fsub", flipped=True, flags=_FUSE)
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", flipped=True)
     __lt__, __le__ = _operator("fcmp_ordered", "<"), _operator("fcmp_ordered", "<=")
