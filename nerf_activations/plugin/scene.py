@@ -57,6 +57,8 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     pixels = float((box[1] - box[0]).max()) / pixel_footprint(poses, cameras.fx.flatten(), box)
     if config.sampler == "proposal":  # contraction halves the box, and what the cameras see is about its size away
         pixels = 2 * float(cameras.fx.median())
-    config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), 256 if silhouettes else 128), 4)
+    # A finer grid takes more samples a ray, which only a GPU with a hull to start from can afford.
+    finest = 256 if silhouettes and torch.device(data.device).type == "cuda" else 128
+    config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), finest), 4)
     config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
     return Scene(box, silhouettes)
