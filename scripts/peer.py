@@ -81,7 +81,6 @@ def main(
     method: str, data: Path, seconds: float, output: Path, downscale: int = 1, rays: int = 1024, views: int = 8,
     stride: int = 1, points: int = 4,
 ) -> None:  # fmt: skip
-    created = time.time()
     offline_lpips(output.parent / "hub")
     torch.manual_seed(42)
     trainer = configure(method, data, downscale, rays, output.parent).setup()
@@ -89,7 +88,7 @@ def main(
     pipeline, manager = trainer.pipeline, trainer.pipeline.datamanager
     groups = [group for optimiser in trainer.optimizers.optimizers.values() for group in optimiser.param_groups]
     peaks = [group.get("initial_lr", group["lr"]) for group in groups]
-    result: dict[str, Any] = {"started": created, "curve": []}
+    result: dict[str, Any] = {"curve": []}
     step, spent = 0, 0.0
     while spent < seconds:
         start = time.perf_counter()

@@ -82,7 +82,9 @@ def test_fit_a_signal_in_its_own_units(tmp_path):
     np.testing.assert_allclose(np.loadtxt(tmp_path / "reconstruction.txt"), signal, atol=4)
 
 
-@pytest.mark.parametrize("text", ["1,5\n2,5\n", "1 2\n3 4\n", "1\nnan\n", "level\n1\n2\n", "1\n#DIV/0!\n2", "1\n\n2", ""])
+@pytest.mark.parametrize(
+    "text", ["1,5\n2,5\n", "1 2\n3 4\n", "1\nnan\n", "level\n1\n2\n", "1\n#DIV/0!\n2", "1\n\n2", ""]
+)
 def test_an_ambiguous_signal_is_refused(tmp_path, text):
     (tmp_path / "in.csv").write_text(text)
     with pytest.raises(UserError, match="in.csv must hold"):

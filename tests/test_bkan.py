@@ -23,6 +23,7 @@ def scattered(layer):
 
 
 @pytest.mark.parametrize("knots", KNOTS)
+@pytest.mark.usefixtures("two_threads")
 @given(
     inputs=st.integers(1, 70),
     outputs=st.integers(1, 40),

@@ -239,6 +239,12 @@ def test_a_moved_and_scaled_copy_trains_alike_and_exports_in_its_own_coordinates
     assert synthetic.distances(torch.tensor(points)).amin(1).abs().median() < 0.04
 
 
+def test_a_blank_image_does_not_carve_the_object_away(data, tmp_path, clean_psnr, capsys):
+    Image.new("RGBA", (48, 48)).save(data / "train/r_9.png")
+    assert evaluate(train(data, tmp_path, steps=500))["psnr"] > clean_psnr - 6  # it is still trained on
+    assert "r_9.png shows nothing" in capsys.readouterr().out
+
+
 def test_a_long_lens_from_far_away(tmp_path, clean_psnr):
     synthetic.write_scene(tmp_path / "far", size=48, train=24, val=2, test=3, distance=70)
     assert evaluate(train(tmp_path / "far", tmp_path, steps=500))["psnr"] > clean_psnr - 1

@@ -1,6 +1,10 @@
 import copy
 import math
 import pickle
+import platform
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,12 +12,12 @@ from compare import errors_against_float64, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nerf_activations import CoordinateMLP
-from nerf_activations.networks.cpu import matmul
+from nerf_activations import BKANLayer, CoordinateMLP
 from nerf_activations.networks.encoding import FrequencyEncoding
 from nerf_activations.networks.optimiser import Optimiser, schedule
 
 
+@pytest.mark.usefixtures("two_threads")
 @given(
     inputs=st.lists(st.integers(1, 40), min_size=1, max_size=2),
     outputs=st.integers(1, 35),
@@ -31,10 +35,25 @@ def test_fused_mlp_matches_torch_at_any_size(inputs, outputs, layers, width, row
     assert max(errors_against_float64(network, *tensors, autocast=autocast)) < (0.05 if autocast else 1e-4)
 
 
-def test_kernels_for_cpus_without_avx512(monkeypatch):
-    monkeypatch.setattr(matmul, "HAS_BF16", False)
-    monkeypatch.setattr(matmul, "_BLOCKS", ((4, 1),))
-    assert max(errors_against_float64(CoordinateMLP(3, 5, "gaussian", 4, 41), torch.rand(99, 3), autocast=True)) < 1e-4
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
+def test_kernels_for_a_cpu_with_neither_avx512_nor_bf16_nor_a_compiler(tmp_path):
+    code = """
+import torch, compare, nerf_activations as ours
+for module in ours.CoordinateMLP(3, 5, "gaussian", 4, 41), ours.BKANLayer(3, 21, knots="shared"), ours.BKANLayer(3, 21):
+    assert max(compare.errors_against_float64(module, torch.rand(99, 3), autocast=True)) < 1e-4
+"""
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env={**older, "PATH": ""}, cwd=Path(__file__).parent, check=True)
+
+
+def test_kernels_ignore_torchs_default_dtype():
+    modules, x = [CoordinateMLP(2, 3, num_layers=2, layer_width=16), BKANLayer(2, 3)], torch.rand(5, 2)
+    expected = [module(x) for module in modules]
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close([module(x) for module in modules], expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])

@@ -24,12 +24,12 @@ def test_compositing_two_slabs(composite):
     torch.testing.assert_close(sums[:, :4], torch.tensor([[0, 0, 1, 1], [red, green, 0, 1 - math.exp(-2.5)], [0] * 4]))
 
 
-def test_numba_compositing_matches_torch():
+def test_numba_compositing_matches_torch(two_threads):
     assert_composites_like_torch(compositing_cpu.composite)
 
 
 @pytest.mark.parametrize("budget", [None, 500])
-def test_numba_marching_matches_torch(budget):
+def test_numba_marching_matches_torch(budget, two_threads):
     lattice, rays, offsets = blobs()
     samples = marching_cpu.march(lattice, marching_cpu.clearance(lattice), rays, offsets, budget)
     assert_same_samples(samples, marching.march(lattice, rays, offsets, budget))

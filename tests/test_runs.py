@@ -15,7 +15,9 @@ import torch
 from commands import assert_same_weights, call, checkpoint, evaluate, train
 
 from nerf_activations.analysis.images import over, read_rgba
+from nerf_activations.arguments import parse
 from nerf_activations.plugin import checkpoints
+from nerf_activations.plugin.flags import METHODS
 from nerf_activations.plugin.saved import open_pipeline
 
 SAVED = Path(__file__).with_name("saved")
@@ -39,7 +41,7 @@ def test_a_run_cut_in_two_equals_an_uncut_one(scene, tmp_path, flags, cut):
     assert 12 < evaluate(whole)["psnr"] != last
 
 
-def test_the_seed_decides_the_result(scene, tmp_path):
+def test_the_seed_decides_the_result(scene, tmp_path, two_threads):
     first, again, other = (
         train(scene, tmp_path / str(n), f"--machine.seed={seed}", steps=9) for n, seed in enumerate((1, 1, 2))
     )
@@ -74,6 +76,23 @@ def test_a_new_run_does_not_overwrite_an_old_one(scene, tmp_path):
     with pytest.raises(SystemExit, match="holds another run's checkpoint"):
         train(scene, tmp_path, steps=3)
     assert (old / "config.yml").read_text() == before
+
+
+def test_runs_that_start_together_get_a_folder_each(scene, tmp_path):
+    configs = [parse(METHODS["relu-nerf"], [f"--data={scene}", f"--output-dir={tmp_path}"]) for _ in range(3)]
+    for config in configs:
+        config.set_timestamp()
+        config.save_config()
+    assert len({config.get_base_dir() for config in configs}) == 3
+
+
+def test_a_changed_formula_is_refused(scene, tmp_path):
+    for name, power in (("old", 2), ("new", 4)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine.py").write_text(f"def bump(x):\n    return 1 / (1 + (10 * x) ** {power})\n")
+    run = train(scene, tmp_path / "a", f"--pipeline.model.activation={tmp_path}/old/mine.py:bump", steps=1)
+    with pytest.raises(SystemExit, match="is not the one that the checkpoint was trained with"):
+        train(scene, tmp_path / "b", f"--pipeline.model.activation={tmp_path}/new/mine.py:bump", f"--load-dir={run}")
 
 
 def test_a_copy_uses_its_own_weights_and_finds_moved_data(scene, tmp_path, monkeypatch):
@@ -190,9 +209,6 @@ def test_kills_at_random_moments_lose_nothing(processes, scene, tmp_path):
 
 def one_rank(rank, scene, folder):
     from nerfstudio.scripts.train import _set_random_seed
-
-    from nerf_activations.arguments import parse
-    from nerf_activations.plugin.flags import METHODS
 
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

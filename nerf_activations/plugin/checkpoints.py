@@ -12,7 +12,7 @@ import torch
 
 from nerf_activations.errors import UserError
 from nerf_activations.files import write_whole
-from nerf_activations.networks.activations import get_activation
+from nerf_activations.networks.activations import Activation, get_activation
 from nerf_activations.networks.settings import BKAN
 from nerf_activations.plugin.model_config import ActivationModelConfig
 
@@ -30,6 +30,12 @@ def check_version(version: object, what: str) -> None:
         )
 
 
+def _probe(activation: Activation) -> torch.Tensor:
+    """A formula's values, at parameters that do not depend on its defaults."""
+    points = torch.tensor([-3.1, -0.7, -0.09, -0.013, 0.004, 0.03, 0.21, 1.3], dtype=torch.float64)
+    return activation(points, *(points.new_tensor(0.7) for _ in activation.defaults))
+
+
 def header(config: ActivationModelConfig) -> dict[str, Any]:
     """All that gives the weights their meaning."""
     names = ["activation", "head_activation", "activation_parameters", "learn_parameters", "num_layers", "layer_width"]
@@ -41,12 +47,10 @@ def header(config: ActivationModelConfig) -> dict[str, Any]:
     names += ["basis", "knots", "num_nodes", "coordinate_nodes"] * (BKAN in (config.activation, config.head_activation))
     # A user's file may move, so its folder is left out; the formula's values tell whether it is the same.
     flags = {name: re.sub(r".*[/\\]", "", str(getattr(config, name))) for name in names}
-    formulas = [get_activation(settings.formula_source) for settings in (config, config.head)]
-    points = torch.tensor([-3.1, -0.7, -0.09, -0.013, 0.004, 0.03, 0.21, 1.3], dtype=torch.float64)
     return {
         "version": FORMAT_VERSION,
         "flags": flags,
-        "formulas": torch.stack([formula(points.clone()) for formula in formulas]),
+        "formulas": torch.stack([_probe(get_activation(each.formula_source)) for each in (config, config.head)]),
         "measured": {"num_frequencies": config.num_frequencies, "grid_resolution": config.grid_resolution},
     }
 

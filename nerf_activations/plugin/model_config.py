@@ -54,7 +54,8 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
         """Check every value, and fill in all that do not follow the data."""
         self.resolve_field()
         self.hash_implementation = self.hash_implementation or best_implementation(device_type)
-        self.fill("samples_per_step", 1 << (14 if device_type == "cpu" else 16), 64, 1 << 24)
+        samples = (1 << 14 if device_type == "cpu" else 1 << 16) * (4 if self.sampler == "hierarchical" else 1)
+        self.fill("samples_per_step", samples, 64, 1 << 24)
         self.fill("batch_growth", None, 1, 64)
         self.fill("gradient_share", None, 0.01, 1)
         self.fill("opacity_loss", None, 0)

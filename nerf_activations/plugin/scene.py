@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from nerf_activations.errors import UserError
 from nerf_activations.plugin.datamanager import SceneDataManager
 from nerf_activations.plugin.rays import is_pinhole, lenses
 from nerf_activations.rendering.hull import View, find_box, focus_box, pixel_footprint
@@ -45,12 +46,17 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
         box = find_box([View(pose, lens[3:7], (int(lens[1]), int(lens[0]))) for pose, lens in views])
     else:
 
-        def silhouette(index: int) -> View:
+        def silhouette(index: int) -> View | None:
             mask, valid = data.foreground(data.train_dataset.rgba(index)), data.train_dataset.valid(index)
+            if not mask.any():  # a failed render would carve everything away
+                print(f"{data.train_dataset.image_filenames[index]} shows nothing, and is not used to find the object.")
+                return None
             return View.masked(poses[index], all_lenses[index][3:7], mask if valid is None else mask | ~valid)
 
         with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
-            silhouettes = list(pool.map(silhouette, range(len(poses))))
+            silhouettes = list(filter(None, pool.map(silhouette, range(len(poses)))))
+        if not silhouettes:
+            raise UserError(f"every training image of {data.config.data} is blank")
         box = find_box(silhouettes)
         if kind == "plain":  # parts of the object may have the background's colour, so nothing is carved
             box, silhouettes = box.mean(0) + (box - box.mean(0)) * 1.15, None

@@ -43,9 +43,7 @@ class ActivationTrainer(Trainer):
     pipeline: ActivationPipeline
 
     def __init__(self, config: ActivationTrainerConfig, local_rank: int = 0, world_size: int = 1) -> None:
-        self._created = time.time()
-        with one_line_errors():
-            config.resolve()
+        config.save_config()  # for callers other than ns-train; a second call changes nothing
         with CONSOLE.capture(), warnings.catch_warnings():  # its remarks are on a gradient scaler that we do not use
             warnings.simplefilter("ignore", FutureWarning)
             super().__init__(config, local_rank, world_size)
@@ -140,11 +138,7 @@ class ActivationTrainer(Trainer):
                 if self._first_step:
                     self.seconds += duration
                 else:  # it compiles kernels, so the clock starts after it
-                    self._first_step = {
-                        "started": self._created,
-                        "first_step_ended": time.time(),
-                        "first_step": duration,
-                    }
+                    self._first_step = {"first_step_ended": time.time(), "first_step": duration}
                 self.steps_done += 1
                 if comms.is_main_process():
                     self._report(step, duration, losses, metrics)

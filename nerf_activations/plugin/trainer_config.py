@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -95,6 +96,9 @@ class ActivationTrainerConfig(TrainerConfig):
     def get_base_dir(self) -> Path:
         return self.run_dir or super().get_base_dir()
 
+    def set_timestamp(self) -> None:
+        """Left to `save_config`, which also claims the folder."""
+
     def print_to_terminal(self) -> None:
         """The trainer prints a few lines instead; `config.yml` has the rest."""
 
@@ -102,6 +106,20 @@ class ActivationTrainerConfig(TrainerConfig):
         """`ns-train` calls this first. The file is written later, once the data and any checkpoint are accepted."""
         with one_line_errors():
             self.resolve()
+        if self.timestamp == "{timestamp}":
+            super().set_timestamp()
+            self._claim_folder()
+
+    def _claim_folder(self) -> None:
+        """Runs that start in the same second get a folder each."""
+        time = self.timestamp
+        self.get_base_dir().parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(2):
+            try:
+                self.get_base_dir().mkdir()
+                return
+            except FileExistsError:
+                self.timestamp = f"{time}_{number}"
 
     def resolve(self) -> None:
         """Check every value, and fill in all that do not follow the data."""

@@ -105,8 +105,8 @@ def find_box(views: Sequence[View]) -> Tensor:
         points = points[carve(views, points, spacing * math.sqrt(3) / 2)]
         if not len(points):
             raise UserError(
-                "no point lies inside the silhouettes of the training views: the images are empty, "
-                "or the poses are not camera-to-world matrices that look down -z"
+                "no point lies inside the silhouettes of the training views: "
+                "the poses are wrong, or are not camera-to-world matrices that look down -z"
             )
         box = torch.stack([points.amin(0) - spacing / 2, points.amax(0) + spacing / 2])
         if (box[1] - box[0]).max() > 40 * spacing:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nerf_activations.networks.cpu.functions import on_lanes
-from nerf_activations.networks.cpu.launch import Thread, launch, scratch
+from nerf_activations.networks.cpu.launch import Thread, empty, launch, scratch, zeros
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, register, span, vectors
 from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch
 
@@ -104,7 +104,7 @@ def _backward(
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shape: Shape, values: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-        y = torch.empty(len(x), shape.outputs)
+        y = empty(len(x), shape.outputs)
         launch(_forward, shape, len(x), scratch(_scratch_words(shape)), values, x, y, *parameters)
         ctx.shape = shape
         ctx.save_for_backward(values, x, *parameters)
@@ -114,7 +114,7 @@ class _Fused(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, x, *parameters = ctx.saved_tensors
-        x_gradient, by_thread = torch.empty_like(x), torch.zeros(torch.get_num_threads(), 3, *parameters[0].shape)
+        x_gradient, by_thread = torch.empty_like(x), zeros(torch.get_num_threads(), 3, *parameters[0].shape)
         tensors = values, x, y_gradient.contiguous(), x_gradient, by_thread, *parameters
         launch(_backward, ctx.shape, len(x), scratch(_scratch_words(ctx.shape)), *tensors)
         return None, None, x_gradient, *by_thread.sum(0)

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from nerf_activations.networks.cpu.bkan_per_edge import Shape
-from nerf_activations.networks.cpu.launch import Thread, launch, scratch
+from nerf_activations.networks.cpu.launch import Thread, empty, launch, scratch, zeros
 from nerf_activations.networks.cpu.matmul import Packing, Product, matmul, values_per_word
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, register, span, vectors
 from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
@@ -121,7 +121,7 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         # Spare columns have no weight; their knots only keep the basis away from 0, where it may be singular.
         knots = torch.cat([plan.arrange(each, 0.37).reshape(-1, LANES) for each in (shift, squeeze)], dim=1)
-        flat, y = pad(weight.flatten(), (1, 0)), torch.empty(len(x), plan.shape.outputs)
+        flat, y = pad(weight.flatten(), (1, 0)), empty(len(x), plan.shape.outputs)
         launch(_forward, plan, len(x), scratch(plan.scratch_words), values, x, knots, plan.forward(flat), y)
         ctx.plan = plan
         ctx.save_for_backward(values, x, knots, flat)
@@ -133,8 +133,8 @@ class _Fused(torch.autograd.Function):
         plan, (values, x, knots, flat), threads = ctx.plan, ctx.saved_tensors, torch.get_num_threads()
         gradients = (
             torch.empty_like(x),
-            torch.zeros(threads, *knots.shape),
-            torch.zeros(threads, plan.columns, plan.outputs),
+            zeros(threads, *knots.shape),
+            zeros(threads, plan.columns, plan.outputs),
         )
         tensors = values, x, knots, plan.backward(flat), y_gradient.contiguous(), *gradients
         launch(_backward, plan, len(x), scratch(plan.scratch_words), *tensors)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from nerf_activations.networks.cpu.functions import sin, where
-from nerf_activations.networks.cpu.launch import Thread, launch
+from nerf_activations.networks.cpu.launch import Thread, empty, launch
 from nerf_activations.networks.cpu.simd import LANES, Index, Pointer
 
 
@@ -25,6 +24,6 @@ def _kernel(shape: tuple[int, int], thread: Thread, rows: Index, x: Pointer, tab
 
 def fused_encoding(x: Tensor, table: Tensor) -> Tensor:
     """See `FrequencyEncoding`, which explains `table`. `x` is 2-D float32, and gets no gradient."""
-    out = torch.empty(len(x), table.shape[1])
+    out = empty(len(x), table.shape[1])
     launch(_kernel, (x.shape[1], table.shape[1]), len(x), x.contiguous(), table, out)
     return out

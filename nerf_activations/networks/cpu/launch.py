@@ -53,6 +53,9 @@ def use_torch_threads() -> int:
     return count
 
 
+# Kernels read memory as float32 on the CPU, whatever the user has made torch's default.
+empty, zeros = (functools.partial(make, dtype=torch.float32, device="cpu") for make in (torch.empty, torch.zeros))
+
 _scratch = threading.local()
 
 
@@ -60,7 +63,7 @@ def scratch(words: int) -> Tensor:
     """Working memory for each thread of the next launch; reused, since fresh pages cost more than a kernel."""
     needed = words * torch.get_num_threads()
     if len(getattr(_scratch, "buffer", ())) < needed:
-        _scratch.buffer = torch.zeros(needed)
+        _scratch.buffer = zeros(needed)
     return _scratch.buffer
 
 
@@ -69,7 +72,8 @@ def launch(kernel: Callable[..., None], plan: Hashable, *arguments: Tensor | int
 
     The kernel is compiled once for each `plan`, which holds all that is fixed at compile time.
     """
-    assert all(isinstance(item, int) or (item.is_cpu and item.is_contiguous()) for item in arguments)
+    tensors = [item for item in arguments if not isinstance(item, int)]
+    assert all(x.is_cpu and x.is_contiguous() and x.dtype in (torch.float32, torch.bfloat16) for x in tensors)
     compiled = _compile(kernel, plan, tuple(isinstance(item, int) for item in arguments))
     words = np.array([item if isinstance(item, int) else item.data_ptr() for item in arguments], dtype=np.int64)
     _run(compiled.address, words.ctypes.data, use_torch_threads())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numba
 import torch
 from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch import Tensor
 from nerf_activations.networks.cpu.simd import LANES, Index, register, span
 from nerf_activations.networks.cpu.tiles import Operand, pitch
 
-_FEATURES = get_host_cpu_features().split(",")
+_CHOSEN = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+_FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
 HAS_BF16 = "+avx512bf16" in _FEATURES
 
 # Blocks of (rows, vectors) whose sums fit in the registers, widest first.

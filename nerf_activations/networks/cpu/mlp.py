@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nerf_activations.networks.cpu.functions import on_lanes
-from nerf_activations.networks.cpu.launch import Layout, Thread, launch, scratch
+from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, zeros
 from nerf_activations.networks.cpu.matmul import Packing, Product, matmul, values_per_word
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, register, span, vectors
 from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
@@ -207,9 +207,9 @@ _spare: list[Tensor] = []
 
 def _borrow(words: int, owner: object) -> Tensor:
     """A buffer that comes back for reuse once `owner` is gone: fresh pages cost as much as the layers do."""
-    buffer = _spare.pop() if _spare else torch.empty(0)
+    buffer = _spare.pop() if _spare else empty(0)
     if len(buffer) < words:
-        buffer = torch.empty(words + words // 8)
+        buffer = empty(words + words // 8)
     weakref.finalize(owner, _spare.append, buffer)
     return buffer
 
@@ -219,9 +219,9 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, plan: Any, save: bool, values: Tensor, *tensors: Tensor) -> Tensor:
         inputs, parameters = tensors[: len(plan.shape.inputs)], tensors[len(plan.shape.inputs) :]
         rows = len(inputs[0])
-        flat = torch.cat([torch.zeros(1), *(parameter.reshape(-1) for parameter in parameters)])
+        flat = torch.cat([zeros(1), *(parameter.reshape(-1) for parameter in parameters)])
         saved = _borrow(padded(rows, TILE) * plan.saved_per_row, ctx) if save else flat
-        out = torch.empty(rows, plan.shape.layers[-1][0])
+        out = empty(rows, plan.shape.layers[-1][0])
         weights = plan.floats(flat), plan.forward(flat)
         launch(_forward, (plan, save), rows, scratch(plan.scratch_words), *weights, values, saved, out, *inputs)
         ctx.plan, ctx.flat, ctx.saved = plan, flat, saved
@@ -233,8 +233,8 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
         plan, (values, *inputs) = ctx.plan, ctx.saved_tensors
         wanted = ctx.needs_input_grad[3 : 3 + len(inputs)]
-        input_gradients = [torch.empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
-        by_thread = torch.zeros(torch.get_num_threads(), plan.gradients.size)
+        input_gradients = [empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
+        by_thread = zeros(torch.get_num_threads(), plan.gradients.size)
         launch(
             _backward, (plan, wanted), len(out_gradient), scratch(plan.scratch_words), plan.backward(ctx.flat), values,
             ctx.saved, out_gradient.contiguous(), by_thread, *inputs, *input_gradients,
