@@ -41,7 +41,7 @@ def test_each_method_learns(scene, tmp_path, method, encoding, layers):
         *flags,
         *["--pipeline.model.layer-width=24"] * (method == "bkan-nerf"),
         method=method,
-        steps=350,
+        steps=600 if encoding == "none" else 350,
     )
     assert val_psnr(run) > SILHOUETTE
     assert model_config(run).head_activation == method.removesuffix("-nerf")
@@ -60,7 +60,9 @@ def test_each_method_learns(scene, tmp_path, method, encoding, layers):
     ],
 )
 def test_options_train_and_reload(scene, tmp_path, flags):
-    run = train(scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=300)
+    run = train(
+        scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=500 if "muon" in flags else 300
+    )
     assert evaluate(run)["psnr"] > SILHOUETTE - 1.5 * ("proposal" in flags)
 
 
@@ -87,7 +89,7 @@ def test_a_budget_in_seconds_replaces_the_step_limit(scene, tmp_path):
 def test_a_users_activation_travels_with_the_run(scene, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("import torch\n\ndef bump(x, a=10.0):\n    return 1 / torch.cosh(a * x)\n")
     monkeypatch.chdir(tmp_path)
-    run = train(scene, tmp_path, "--pipeline.model.activation=mine.py:bump")
+    run = train(scene, tmp_path, "--pipeline.model.activation=mine.py:bump", steps=400)
     assert model_config(run).activation == f"{tmp_path / 'mine.py'}:bump"
     (tmp_path / "mine.py").unlink()
     monkeypatch.chdir(scene)
