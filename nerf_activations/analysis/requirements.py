@@ -12,7 +12,7 @@ from nerf_activations.networks.activations import Activation
 
 def derivatives(activation: Activation, x: Tensor, parameters: dict[str, float]) -> tuple[Tensor, Tensor, Tensor]:
     """ψ, ψ′ and ψ″ at `x`."""
-    x = x.double().requires_grad_()
+    x = x.detach().double().requires_grad_()
     results = [activation(x, *(x.new_tensor(value) for value in parameters.values()))]
     for _ in range(2):
         if results[-1].requires_grad:
