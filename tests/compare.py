@@ -9,14 +9,14 @@ def relative_error(got, expected):
     )
 
 
-def errors_against_float64(module, *inputs, reference=None, autocast=False):
+def errors_against_float64(module, *inputs, reference=None, autocast=False, dtype=torch.bfloat16):
     """Relative errors of a module's output and of all its gradients, against plain torch in float64."""
     twin = copy.deepcopy(module).cpu().double()
     inputs, exact = (
         [x.detach().requires_grad_() for x in inputs],
         [x.detach().cpu().double().requires_grad_() for x in inputs],
     )
-    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
+    with torch.autocast(inputs[0].device.type, dtype, enabled=autocast):
         output = module(*inputs)
     expected = reference(twin, *exact) if reference else twin(*exact)
     given = torch.randn_like(output) + 0.5

@@ -3,7 +3,7 @@
 import torch
 
 from nerf_activations.rendering.hull import lattice_points
-from nerf_activations.rendering.marching import Lattice, Rays, Samples
+from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples
 
 
 def blobs(device="cpu", count=400):
@@ -23,7 +23,11 @@ def blobs(device="cpu", count=400):
 
 def assert_same_samples(got, expected):
     assert len(expected.distances) > 200
-    torch.testing.assert_close(vars(got), vars(expected), atol=1e-5, rtol=0)
+    got, expected = (
+        (each.positions, each.directions[each.real], each.distances[each.real], each.starts, each.kept)
+        for each in (got, expected)
+    )
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=0)
 
 
 def packed(counts, device="cpu"):
@@ -36,6 +40,19 @@ def composite_with_gradients(composite, depths, colours, samples, given):
     depths, colours = depths.clone().requires_grad_(), colours.clone().requires_grad_()
     sums, weights = composite(depths, colours, samples)
     return sums, weights, *torch.autograd.grad(sums, (depths, colours), given)
+
+
+def assert_padding_changes_no_ray(march, composite, limit, device="cpu"):
+    inputs = blobs(device, 150)
+    cut, padded = (march(*inputs, Budget(limit, fixed)) for fixed in (False, True))
+    rays, count = len(cut.starts) - 1, len(cut.distances)
+    assert (len(padded.distances), padded.kept.tolist()) == (limit, [ray < rays for ray in range(150)])
+    assert count < limit
+    depths, colours, given = (torch.rand(size).to(device) for size in (limit, (limit, 3), (150, 5)))
+    expected = composite_with_gradients(composite, depths[:count], colours[:count], cut, given[:rays])
+    for got, real in zip(composite_with_gradients(composite, depths, colours, padded, given), expected, strict=True):
+        torch.testing.assert_close(got[: len(real)], real)
+        assert not got[len(real) :].any()
 
 
 def assert_composites_like_torch(composite, device="cpu"):

@@ -3,13 +3,13 @@ import math
 
 import pytest
 import torch
-from scenery import assert_composites_like_torch, assert_same_samples, blobs, packed
+from scenery import assert_composites_like_torch, assert_padding_changes_no_ray, assert_same_samples, blobs, packed
 
 from nerf_activations.analysis import synthetic
 from nerf_activations.analysis.images import read_rgba
 from nerf_activations.rendering import compositing, compositing_cpu, marching, marching_cpu, thinning
 from nerf_activations.rendering.hull import View, carve, find_box, lattice_points
-from nerf_activations.rendering.marching import Lattice, Rays
+from nerf_activations.rendering.marching import Budget, Lattice, Rays
 from nerf_activations.rendering.occupancy import OccupancyGrid
 from nerf_activations.rendering.pixels import ErrorMap
 
@@ -28,12 +28,19 @@ def test_numba_compositing_matches_torch(two_threads):
     assert_composites_like_torch(compositing_cpu.composite)
 
 
-@pytest.mark.parametrize("budget", [None, 500])
+@pytest.mark.parametrize("budget", [None, Budget(500), Budget(500, fixed=True)])
 def test_numba_marching_matches_torch(budget, two_threads):
     lattice, rays, offsets = blobs()
     samples = marching_cpu.march(lattice, marching_cpu.clearance(lattice), rays, offsets, budget)
     assert_same_samples(samples, marching.march(lattice, rays, offsets, budget))
-    assert len(samples.starts) == 401 if budget is None else 470 < len(samples.distances) <= 500
+    assert (len(samples.starts) == 401) == (budget is None or budget.fixed)
+    assert budget is None or 470 < samples.starts[-1] <= 500
+
+
+@pytest.mark.parametrize("limit", [500, 5000])
+@pytest.mark.parametrize("composite", [compositing.composite, compositing_cpu.composite])
+def test_padding_to_a_fixed_budget_changes_no_ray(composite, limit):
+    assert_padding_changes_no_ray(marching.march, composite, limit)
 
 
 def test_a_ray_stops_once_it_is_opaque():
@@ -59,6 +66,7 @@ def test_thinning_is_unbiased():
 def test_pixels_are_drawn_by_error_and_the_chances_undo_it():
     errors = ErrorMap(torch.ones(4000, dtype=torch.bool))
     for _ in range(40):
+        errors.advance()
         pixels, chances = errors.draw(4000)
         errors.report(pixels, (pixels < 400).float())
     hard = (pixels < 400).float()

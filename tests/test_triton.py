@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from compare import broadcast_formula, errors_against_float64
-from scenery import assert_composites_like_torch, assert_same_samples, blobs
+from scenery import assert_composites_like_torch, assert_padding_changes_no_ray, assert_same_samples, blobs
 
 from nerf_activations import BKANLayer, CoordinateMLP
 from nerf_activations.networks.activations import BUILT_IN
 from nerf_activations.rendering import compositing, marching
+from nerf_activations.rendering.marching import Budget
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,7 +26,40 @@ def errors(module, x, **options):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_triton_activation(name):
-    assert errors(CoordinateMLP(3, 2, name, 2, 24, kernels="triton"), torch.rand(50, 3) * 2 - 1) < 3e-4
+    """Wider than the fused MLP goes."""
+    assert errors(CoordinateMLP(3, 2, name, 1, 260, kernels="triton"), torch.rand(50, 3) * 2 - 1) < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "coordinates", "layers", "width", "outputs"),
+    [
+        ("gaussian", 39, 3, 8, 256, 64),
+        ("sine", 3, 3, 4, 128, 32),
+        ("silu", 59, 0, 1, 64, 3),
+        ("super-gaussian", 2, 2, 5, 20, 1),
+    ],
+)
+def test_triton_mlp(name, inputs, coordinates, layers, width, outputs, monkeypatch):
+    """In bf16 on a GPU. The interpreter has no bf16, so there it runs in float32 and float16."""
+    network = CoordinateMLP(inputs, outputs, name, layers, width, coordinates=coordinates, kernels="triton")
+    x = torch.rand(150, inputs) * 2 - 1
+    with torch.no_grad():
+        for layer in network.layers:  # opens the skip
+            layer.weight += 0.01 * network.activation.unit * torch.randn_like(layer.weight)
+    monkeypatch.setattr(network, "_activate", None)  # so the layers cannot run one by one
+    plain = CoordinateMLP(inputs, outputs, name, layers, width, coordinates=coordinates, kernels="torch").double()
+
+    def reference(twin, x):
+        return torch.func.functional_call(plain, dict(twin.named_parameters()), x)
+
+    if DEVICE == "cpu":
+        assert errors(network, x, reference=reference) < 1e-4
+    dtype, limit = (torch.float16, 0.02) if DEVICE == "cpu" else (torch.bfloat16, 0.15)
+    assert errors(network, x, reference=reference, autocast=True, dtype=dtype) < limit
+    with torch.autocast(DEVICE, dtype):
+        saving = network(x.to(DEVICE))
+        with torch.no_grad():
+            torch.testing.assert_close(network(x.to(DEVICE)), saving)
 
 
 @pytest.mark.parametrize(("basis", "shape"), [("bspline", (3, 37, 4)), ("gaussian", (2, 5, 3)), ("relu", (1, 1, 1))])
@@ -34,7 +68,7 @@ def test_triton_per_edge_bkan(basis, shape):
     assert errors(layer, torch.rand(70, shape[0]) * 2 - 1, reference=broadcast_formula) < 1e-5
 
 
-@pytest.mark.parametrize("budget", [None, 300])
+@pytest.mark.parametrize("budget", [None, Budget(300), Budget(300, fixed=True)])
 def test_triton_marching(budget):
     from nerf_activations.rendering import marching_triton
 
@@ -46,9 +80,15 @@ def test_triton_compositing():
     assert_composites_like_torch(compositing.implementation("triton"), DEVICE)
 
 
+def test_triton_padding_to_a_fixed_budget_changes_no_ray():
+    from nerf_activations.rendering import marching_triton
+
+    assert_padding_changes_no_ray(marching_triton.march, compositing.implementation("triton"), 300, DEVICE)
+
+
 def test_triton_kernels_compile_for_sm80_and_sm90(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_triton.py")
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count(".target sm_80") == done.stdout.count(".target sm_90") == 8
+    assert done.stdout.count(".target sm_80") == done.stdout.count(".target sm_90") == 14

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
@@ -20,6 +21,11 @@ Knots = Literal["per-edge", "shared", "fixed"]
 _CHUNK_VALUES = 1 << 23
 """Basis values that plain torch holds at a time."""
 _BSPLINE_UNIT = 1.5
+
+
+def knot_spacing(num_nodes: int) -> float:
+    """The distance between the nodes of a uniform grid that covers [-1, 1]."""
+    return 2 / max(1, num_nodes - 3)
 
 
 class BKANLayer(nn.Module):
@@ -97,9 +103,8 @@ class BKANLayer(nn.Module):
         else:
             chunks = rows.split(max(1, _CHUNK_VALUES // self.shift.numel()))
             recompute = torch.is_grad_enabled() and len(chunks) > 1
-            y = torch.cat(
-                [checkpoint(self._sum, c, use_reentrant=False) if recompute else self._sum(c) for c in chunks]
-            )
+            again = functools.partial(checkpoint, self._sum, use_reentrant=False, preserve_rng_state=False)
+            y = torch.cat([again(chunk) if recompute else self._sum(chunk) for chunk in chunks])
         return y.view(*x.shape[:-1], self.out_features)
 
     def _bases(self, rows: Tensor) -> Tensor:
@@ -138,7 +143,7 @@ class BKANLayer(nn.Module):
 
     def _grid(self, num_nodes: int) -> tuple[Tensor, Tensor]:
         """Shift and squeeze of a uniform grid, on which any basis is as steep as the B-spline would be."""
-        spacing = 2 / max(1, num_nodes - 3)
+        spacing = knot_spacing(num_nodes)
         nodes = torch.arange(num_nodes, dtype=torch.float32)
         squeeze = torch.full((num_nodes,), self.basis.unit / _BSPLINE_UNIT / spacing)
         slopes = self.basis(torch.linspace(10, 30, 201) * self.basis.unit).diff()

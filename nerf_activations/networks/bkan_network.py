@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nerf_activations.networks.backend import Kernels, choose_kernels
-from nerf_activations.networks.bkan import BKANLayer
+from nerf_activations.networks.bkan import BKANLayer, knot_spacing
 from nerf_activations.networks.mlp import skip_layer
 from nerf_activations.networks.optimiser import Group
 
@@ -69,7 +69,7 @@ class BKANNetwork(nn.Module):
             unit = layer.weight_unit * (7.5 if layer.in_features <= 3 else 2.5)  # few inputs share the work
             groups.append(Group([layer.weight], unit, matrix=True))
             if layer.knots != "fixed":
-                spacing = 2 / max(1, layer.num_nodes - 3)
+                spacing = knot_spacing(layer.num_nodes)
                 groups.append(Group([layer.shift], 0.3 * spacing))
                 groups.append(Group([layer.squeeze], 0.3 * layer.basis.unit / spacing))
         return groups

@@ -64,7 +64,7 @@ class CoordinateMLP(nn.Module):
         self.tuning = tuning or self.activation.tuning
         self.in_features, self.kernels = in_features, kernels
         self.coordinates = (in_features if in_features <= 4 else 0) if coordinates is None else coordinates
-        self.input_layers = {0, skip_layer(num_layers) if skip else 0}
+        self.input_layers = {0, (skip and skip_layer(num_layers)) or 0}
         self.layers = [
             nn.Linear(
                 in_features * (index in self.input_layers) + layer_width * (index > 0),
@@ -91,13 +91,33 @@ class CoordinateMLP(nn.Module):
             raise ValueError(f"expected {self.in_features} features, got {[tuple(x.shape) for x in inputs]}")
         output = self.layers[-1]
         kernels = choose_kernels(self.kernels, *inputs, output.weight)
-        if kernels == "numba" and (source := scalar_source(self.activation)):
-            from nerf_activations.networks.cpu.mlp import fused_mlp
-
-            parameters = [tensor for layer in self.layers for tensor in (layer.weight, layer.bias)]
+        if kernels != "torch" and (source := scalar_source(self.activation)):
             rows = [x if x.dim() == 2 else x.reshape(-1, x.shape[-1]) for x in inputs]
-            return fused_mlp(source, self.coordinates, self.values, parameters, *rows).view(*batch, len(output.bias))
+            result = self._fused_on_cpu(source, rows) if kernels == "numba" else self._fused_on_gpu(source, rows)
+            if result is not None:
+                return result.view(*batch, output.out_features)
         return output(self.hidden_states(torch.cat(inputs, dim=-1))[-1]).to(output.weight.dtype)
+
+    @property
+    def _weights(self) -> list[Tensor]:
+        return [tensor for layer in self.layers for tensor in (layer.weight, layer.bias)]
+
+    def _fused_on_cpu(self, source: str, rows: list[Tensor]) -> Tensor:
+        from nerf_activations.networks.cpu.mlp import fused_mlp
+
+        return fused_mlp(source, self.coordinates, self.values, self._weights, *rows)
+
+    def _fused_on_gpu(self, source: str, rows: list[Tensor]) -> Tensor | None:
+        """None where the network does not fit on the chip, or learns its activation."""
+        from nerf_activations.networks.gpu.mlp import Shape, fused_mlp
+
+        device, (*hidden, output) = rows[0].device, self.layers
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+        shape = Shape(self.in_features, output.in_features, output.out_features, len(hidden), max(self.input_layers))
+        if self.log_factors is not None or not len(rows[0]) or not shape.suits(device, dtype):
+            return None
+        x = torch.cat(rows, dim=1) if rows[1:] else rows[0]
+        return fused_mlp(source, shape, self.coordinates, dtype, self.values, self._weights, x)
 
     def hidden_states(self, x: Tensor) -> list[Tensor]:
         """The output of each activated layer."""

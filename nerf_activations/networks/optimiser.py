@@ -44,19 +44,31 @@ class Optimiser:
         self.parts: list[torch.optim.Optimizer] = []
         sorted_groups: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
         for group in groups:
-            sorted_groups[group.matrix and method != "adam"].append({"params": group.tensors, "unit": group.unit})
+            rate = group.tensors[0].new_zeros(())  # a tensor, so that a CUDA graph sees it change
+            settings = {"params": group.tensors, "unit": group.unit, "lr": rate, "capturable": rate.is_cuda}
+            sorted_groups[group.matrix and method != "adam"].append(settings)
         if sorted_groups[True]:
             self.parts.append((_Soap if method == "soap" else _Muon)(sorted_groups[True], {}))
         if sorted_groups[False]:
             self.parts.append(torch.optim.Adam(sorted_groups[False], betas=(0.9, 0.99), eps=1e-15, fused=True))
 
-    def step(self, step: int, progress: float) -> None:
-        """Apply the gradients, and clear them. `progress` runs from 0 to 1 over training."""
+    def prepare(self, step: int, progress: float) -> None:
+        """The part of a step that differs from one to the next. `progress` runs from 0 to 1 over training."""
+        rate = self.learning_rate * schedule(step, progress)
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = self.learning_rate * schedule(step, progress) * group["unit"]
+                factor = part.prepare(group["params"]) if isinstance(part, _MatrixOptimiser) else 1
+                group["lr"].fill_(rate * group["unit"] * factor)
+
+    def apply(self) -> None:
+        """Apply the gradients, and clear them. After the first time this is always the same work."""
+        for part in self.parts:
             part.step()
             part.zero_grad()
+
+    def step(self, step: int, progress: float) -> None:
+        self.prepare(step, progress)
+        self.apply()
 
     def take_state(self, other: Optimiser) -> None:
         """Keep what `other` has learnt about the parameters that the two share."""
@@ -69,11 +81,17 @@ class Optimiser:
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for part, state in zip(self.parts, states, strict=True):
-            part.load_state_dict(state)
+            groups = zip(state["param_groups"], part.param_groups, strict=True)
+            own = [{**saved, "lr": group["lr"], "capturable": group["capturable"]} for saved, group in groups]
+            part.load_state_dict({**state, "param_groups": own})  # the saved ones may be of another device
 
 
 class _MatrixOptimiser(torch.optim.Optimizer):
     """Treats each layer as one (out, in) matrix, with the bias as its last column."""
+
+    def prepare(self, tensors: Sequence[Tensor]) -> float:
+        """Get a layer ready for a step. Returns a factor on its learning rate."""
+        raise NotImplementedError
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -81,16 +99,14 @@ class _MatrixOptimiser(torch.optim.Optimizer):
             weight = group["params"][0]
             if weight.grad is None:
                 continue
-            state = self.state[weight]
             gradient = torch.cat([_as_matrix(tensor.grad) for tensor in group["params"]], dim=1)
-            state["count"] = state.get("count", 0) + 1
-            update, scale = self.direction(gradient, state)
+            update = self.direction(gradient, self.state[weight])
             matrices = [_as_matrix(tensor) for tensor in group["params"]]
             for matrix, part in zip(matrices, update.split([m.shape[1] for m in matrices], dim=1), strict=True):
-                matrix.add_(part, alpha=-group["lr"] * scale)
+                matrix.addcmul_(part, group["lr"], value=-1)
 
-    def direction(self, gradient: Tensor, state: dict[str, Any]) -> tuple[Tensor, float]:
-        """The step to take, as a matrix and a factor."""
+    def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
+        """The step to take, but for its rate."""
         raise NotImplementedError
 
 
@@ -101,7 +117,11 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 class _Muon(_MatrixOptimiser):
     """Nesterov momentum, made nearly orthogonal by Newton-Schulz steps (Jordan et al.), at the size of Adam's."""
 
-    def direction(self, gradient: Tensor, state: dict[str, Any]) -> tuple[Tensor, float]:
+    def prepare(self, tensors: Sequence[Tensor]) -> float:
+        shapes = [_as_matrix(tensor).shape for tensor in tensors]
+        return 0.2 * math.sqrt(max(shapes[0][0], sum(shape[1] for shape in shapes)))
+
+    def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
         tall = gradient.shape[0] > gradient.shape[1]
         x = gradient.lerp(momentum, _MOMENTUM)
@@ -109,37 +129,44 @@ class _Muon(_MatrixOptimiser):
         for _ in range(5):
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-        return x.T if tall else x, 0.2 * math.sqrt(max(x.shape))
+        return x.T if tall else x
 
 
 class _Soap(_MatrixOptimiser):
     """Adam in the eigenbasis of GᵀG: SOAP (Vyas et al.) on the input side, where activations are correlated."""
 
-    def direction(self, gradient: Tensor, state: dict[str, Any]) -> tuple[Tensor, float]:
-        count, size = state["count"], gradient.shape[1]
-        if count == 1:
-            state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-            state["gram"] = gradient.new_zeros(size, size)
-        state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-        state["gram"].addmm_(gradient.T, gradient, beta=_GRAM_DECAY)
-        if count % _TURN_EVERY == 0 or count in (1, 4):
+    def prepare(self, tensors: Sequence[Tensor]) -> float:
+        state = self.state[tensors[0]]
+        state["count"] = count = state.get("count", 0) + 1
+        if "basis" in state and (count % _TURN_EVERY == 0 or count == 4):
             self._turn(state)
+        return math.sqrt(1 - _SQUARE_DECAY**count) / (1 - _MOMENTUM**count)
+
+    def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
+        if "basis" in state:
+            state["gram"].addmm_(gradient.T, gradient, beta=_GRAM_DECAY)
+        else:
+            state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+            state["gram"] = gradient.T @ gradient
+            state["basis"] = (
+                torch.linalg.eigh(_conditioned(state["gram"]).double().nan_to_num())[1].flip(1).to(gradient)
+            )
         basis = state["basis"]
-        turned, momentum = (torch.cat([gradient, state["momentum"]]) @ basis).chunk(2)
+        turned, momentum = (torch.cat([gradient, state["momentum"].lerp_(gradient, 1 - _MOMENTUM)]) @ basis).chunk(2)
         square = state["square"].lerp_(turned.square_(), 1 - _SQUARE_DECAY)
         # The momentum is older than the basis, so in a direction of tiny gradients the ratio can be huge.
-        ratio = momentum.div_(square.sqrt().add_(1e-15)).clamp_(-1, 1)
-        return ratio @ basis.T, math.sqrt(1 - _SQUARE_DECAY**count) / (1 - _MOMENTUM**count)
+        return momentum.div_(square.sqrt().add_(1e-15)).clamp_(-1, 1) @ basis.T
 
     @staticmethod
     def _turn(state: dict[str, Any]) -> None:
-        """Follow the eigenbasis by one step of orthogonal iteration."""
-        gram = state["gram"] / (state["gram"].trace() + 1e-30)
-        gram.diagonal().add_(1e-9)
-        if "basis" not in state:
-            state["basis"] = torch.linalg.eigh(gram.double().nan_to_num())[1].flip(1).to(gram)
-            return
-        image = gram @ state["basis"]
+        """Follow the eigenbasis by one step of orthogonal iteration, in place."""
+        image = _conditioned(state["gram"]) @ state["basis"]
         order = (state["basis"] * image).sum(0).argsort(descending=True)
-        state["square"] = state["square"].index_select(1, order)
-        state["basis"] = torch.linalg.qr(image.index_select(1, order))[0]
+        state["square"].copy_(state["square"].index_select(1, order))
+        state["basis"].copy_(torch.linalg.qr(image.index_select(1, order))[0])
+
+
+def _conditioned(gram: Tensor) -> Tensor:
+    gram = gram / (gram.trace() + 1e-30)
+    gram.diagonal().add_(1e-9)
+    return gram

@@ -26,7 +26,7 @@ from nerf_activations.plugin.samplers import HierarchicalSampler, OccupancySampl
 from nerf_activations.plugin.viewer import SceneView
 from nerf_activations.rendering.compositing import accumulate
 from nerf_activations.rendering.field import RadianceField
-from nerf_activations.rendering.marching import Rays
+from nerf_activations.rendering.marching import Budget, Rays
 
 if TYPE_CHECKING:
     from nerf_activations.plugin.model_config import ActivationModelConfig
@@ -64,7 +64,7 @@ class ActivationModel(Model):
         self.register_buffer("background", torch.ones(3), persistent=False)
         self.has_alpha = False
         """Whether the images say how opaque each ray is."""
-        self.sample_budget: int | None = None
+        self.budget: Budget | None = None
         self.view = SceneView(self._home_view)
 
     def _new_field(self) -> RadianceField:
@@ -124,7 +124,7 @@ class ActivationModel(Model):
             scale.new_zeros(count) if nears is None else nears[:, 0].float() * scale,
             scale.new_full((count,), 1e10) if fars is None else fars[:, 0].float() * scale,
         )
-        return self.sampler(self.field, rays, self.sample_budget if self.training else None, self.config.gradient_share)
+        return self.sampler(self.field, rays, self.budget if self.training else None, self.config.gradient_share)
 
     def errors(self, sums: Tensor, rgba: Tensor) -> tuple[Tensor, Tensor]:
         """Each ray's squared error as it is scored, and its loss, which also counts any known opacity."""
@@ -135,13 +135,13 @@ class ActivationModel(Model):
 
     def get_loss_dict(self, outputs: Any, batch: Any, metrics_dict: Any = None) -> dict[str, Tensor]:
         """`outputs` is a `Rendering`. Each ray's errors go into `metrics_dict`."""
-        count = len(outputs.sums)
+        valid = outputs.counted(batch["valid"])
         # The draw favours large errors. Weighting undoes a part of that, and leaves the rest as emphasis.
-        weights = batch["valid"][:count] * batch["chances"][:count] ** -0.25
+        weights = valid * batch["chances"][: len(valid)] ** -0.25
         weights = weights / weights.sum().clamp(min=1e-12)
         scored, loss = self.errors(outputs.sums, batch["rgba"])
         if metrics_dict is not None:
-            metrics_dict.update(scored=scored.detach(), loss=loss.detach() * batch["valid"][:count])
+            metrics_dict.update(scored=scored.detach(), loss=loss.detach() * valid)
         losses = {"rgb_loss": loss @ weights, **outputs.losses}
         if outputs.coarse_sums is not None:
             losses["rgb_loss_coarse"] = self.errors(outputs.coarse_sums, batch["rgba"])[1] @ weights

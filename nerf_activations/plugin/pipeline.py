@@ -17,8 +17,11 @@ from nerf_activations.plugin import checkpoints, scene
 from nerf_activations.plugin.datamanager import SceneDataManager, SceneDataManagerConfig
 from nerf_activations.plugin.model import ActivationModel
 from nerf_activations.plugin.model_config import ActivationModelConfig
+from nerf_activations.rendering.marching import Budget
 
 _MAX_RAYS = 1 << 16
+_STAGES = 8
+"""With fixed shapes, the batch grows in this many leaps."""
 
 
 @dataclass
@@ -60,6 +63,8 @@ class ActivationPipeline(VanillaPipeline):
             if local_rank == 0:
                 print(*data.dataparser.splits.notes, sep="\n", end="\n" * bool(data.dataparser.splits.notes))
             scene.choose_sampler(config.model, data)
+            if self.fixed_shapes:
+                self._check_fixed_shapes()
             found = scene.measure(config.model, data) if config.fresh else None
             self._model = config.model.setup(
                 scene_box=data.train_dataset.scene_box, num_train_data=len(data.train_dataset)
@@ -105,31 +110,52 @@ class ActivationPipeline(VanillaPipeline):
         self.model.render(RayBundle(self.model.home[:1], up, pixel_area=up[:, :1]))
         self.train(training)
 
+    @property
+    def fixed_shapes(self) -> bool:
+        return self.config.model.cuda_graphs
+
+    def _check_fixed_shapes(self) -> None:
+        config = self.config.model
+        obstacles = {
+            f"the {config.sampler} sampler": config.sampler != "occupancy",
+            "the hash encoding": config.encoding == "hash",
+            "train-num-rays-per-batch": self.config.datamanager.train_num_rays_per_batch,
+            "several devices": self.world_size > 1,
+        }
+        if found := [name for name, present in obstacles.items() if present]:
+            raise UserError(f"cuda-graphs does not work with {' or '.join(found)}")
+
     def prepare_step(self, step: int, progress: float) -> bool:
-        """Set the step's size and update the sampler. Returns whether any buffer changed."""
+        """Set the step's size, and update the draw and the sampler. Returns whether any buffer was replaced."""
         config, model = self.config.model, self.model
         assert config.samples_per_step is not None
-        budget = round(config.samples_per_step * config.batch_growth ** (progress - 0.5))
-        model.sample_budget = None if self.config.datamanager.train_num_rays_per_batch else budget
-        return model.sampler.advance(model.field, step, progress, budget)
+        stage = round(progress * _STAGES) / _STAGES if self.fixed_shapes else progress
+        samples = round(config.samples_per_step * config.batch_growth ** (stage - 0.5))
+        model.budget = None if self.config.datamanager.train_num_rays_per_batch else Budget(samples, self.fixed_shapes)
+        self.datamanager.error_map.advance()
+        return model.sampler.advance(model.field, step, progress, samples)
+
+    def size_batch(self, samples_per_ray: float) -> None:
+        """From now on draw a few more rays than fit the budget, since the marcher stops there."""
+        if budget := self.model.budget:
+            rays = self.datamanager.get_train_rays_per_batch()
+            fitting = min(budget.samples / max(samples_per_ray, 1e-3), 4 * rays + 16, _MAX_RAYS)
+            if not budget.fixed:
+                self.datamanager.set_train_rays_per_batch(int(1.03 * fitting) + 1)
+            elif not fitting <= rays <= 1.25 * fitting + 1:  # each new shape costs a capture
+                self.datamanager.set_train_rays_per_batch(int(1.12 * fitting) + 1)
 
     def get_train_loss_dict(self, step: int) -> tuple[Any, dict[str, Tensor], dict[str, Tensor]]:
         bundle, batch = self.datamanager.next_train(step)
         rendering, errors = self.model.render(bundle), dict[str, Tensor]()
         losses = self.model.get_loss_dict(rendering, batch, errors)
-        rays, samples = (
-            len(rendering.sums),
-            len(rendering.weights) + 64 * len(rendering.sums) * (rendering.coarse_sums is not None),
-        )
-        self.datamanager.error_map.report(batch["pixels"][:rays], errors["loss"])
-        if budget := self.model.sample_budget:  # a few more than fit, since the marcher stops at the budget
-            self.datamanager.set_train_rays_per_batch(
-                min(int(1.03 * rays * budget / max(samples, 1)) + 1, 4 * rays + 16, _MAX_RAYS)
-            )
-        uniform = batch["valid"][:rays] / batch["chances"][:rays]
+        rays, samples = len(rendering.sums), rendering.samples
+        self.datamanager.error_map.report(batch["pixels"][:rays], errors["loss"], samples.kept)
+        uniform = rendering.counted(batch["valid"]) / batch["chances"][:rays]
         metrics = {
-            "squared_error": errors["scored"] @ uniform / uniform.sum(),
+            "squared_error": errors["scored"] @ uniform / uniform.sum().clamp(min=1e-12),
             "opacity": rendering.sums[:, 3].detach().max(),
+            "samples_per_ray": samples.starts[-1] / rendering.num_rays + 64 * (rendering.coarse_sums is not None),
         }
         return rendering, losses, metrics
 

@@ -18,7 +18,7 @@ from nerf_activations.networks.optimiser import Group
 from nerf_activations.plugin.hash_grid import Implementation
 from nerf_activations.rendering import compositing
 from nerf_activations.rendering.field import RadianceField
-from nerf_activations.rendering.marching import Rays, Samples, clip_to_box
+from nerf_activations.rendering.marching import Budget, Rays, Samples, clip_to_box
 from nerf_activations.rendering.occupancy import OccupancyGrid
 
 
@@ -33,6 +33,15 @@ class Rendering:
     coarse_sums: Tensor | None = None
     losses: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def num_rays(self) -> Tensor | int:
+        kept = self.samples.kept
+        return len(self.sums) if kept is None else kept.sum().clamp(min=1)
+
+    def counted(self, valid: Tensor) -> Tensor:
+        """From a weight for each ray of the batch, one for each row of `sums`: 0 where the ray was not rendered."""
+        return valid[: len(self.sums)] if self.samples.kept is None else valid * self.samples.kept
+
 
 class Sampler(nn.Module):
     """Renders rays through a field."""
@@ -40,7 +49,7 @@ class Sampler(nn.Module):
     samples_per_ray = 32
     """About how many samples a ray takes, for sizing batches."""
 
-    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+    def forward(self, radiance: RadianceField, rays: Rays, budget: Budget | None, share: float) -> Rendering:
         """`budget` limits the samples; the backward pass visits `share` of them."""
         raise NotImplementedError
 
@@ -55,25 +64,30 @@ class Sampler(nn.Module):
 class OccupancySampler(Sampler):
     """Even steps through the parts of an occupancy grid that a ray can see."""
 
+    log_ceiling: Tensor
+
     def __init__(self, kernels: Kernels, softness: float) -> None:
         super().__init__()
-        self.grid, self.kernels, self.softness, self.progress = OccupancyGrid(kernels), kernels, softness, 0.0
+        self.grid, self.kernels, self.softness = OccupancyGrid(kernels), kernels, softness
+        self.register_buffer("log_ceiling", torch.tensor(math.inf), persistent=False)
 
     def advance(self, radiance: RadianceField, step: int, progress: float, budget: int) -> bool:
-        self.progress = progress
+        # A surface that turns opaque in the wrong place hides what would correct it. So density is held under a
+        # ceiling, which rises from an optical depth of 0.45 a cell to one of 9.
+        self.log_ceiling.fill_(math.log(0.45 * 20**progress / self.grid.spacing))
         return self.grid.advance(radiance.log_density, step, progress, budget)
 
-    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+    def forward(self, radiance: RadianceField, rays: Rays, budget: Budget | None, share: float) -> Rendering:
         offsets = torch.rand_like(rays.nears) if self.training else torch.full_like(rays.nears, 0.5)
         samples = self.grid.march(rays, offsets, budget)
         density, colour = radiance(samples.positions, samples.directions, share)
         composite = compositing.implementation(choose_kernels(self.kernels, density))
         rendering = Rendering(*composite(density * self.grid.lattice.step, colour, samples), samples)
         if self.training and self.softness:
-            # A surface that turns opaque in the wrong place hides what would correct it. So density is held
-            # under a ceiling, which rises from an optical depth of 0.45 a cell to one of 9.
-            excess = (density.log() - math.log(0.45 * 20**self.progress / self.grid.spacing)).relu()
-            rendering.losses["softness_loss"] = excess @ excess * (self.softness / len(rendering.sums))
+            excess = (density.log() - self.log_ceiling).relu()
+            if samples.kept is not None:
+                excess = excess * samples.real
+            rendering.losses["softness_loss"] = excess @ excess * (self.softness / rendering.num_rays)
         return rendering
 
 
@@ -88,7 +102,7 @@ class HierarchicalSampler(Sampler):
         self.coarse, self.uniform, self.pdf = coarse, UniformSampler(64), PDFSampler(128)
         self.register_buffer("half_size", torch.ones(3))
 
-    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+    def forward(self, radiance: RadianceField, rays: Rays, budget: Budget | None, share: float) -> Rendering:
         enter, leave = clip_to_box(rays, self.half_size)
         hit = enter < leave
         bundle = _bundle(rays, torch.where(hit, enter, 0), torch.where(hit, leave, 0))
@@ -130,7 +144,7 @@ class ProposalSampler(Sampler):
         self.sampler.set_anneal(min(1.0, 0.1 + 20 * progress))
         return False
 
-    def forward(self, radiance: RadianceField, rays: Rays, budget: int | None, share: float) -> Rendering:
+    def forward(self, radiance: RadianceField, rays: Rays, budget: Budget | None, share: float) -> Rendering:
         if not self.training:
             self.sampler.set_anneal(1.0)
         nears = rays.nears.clamp(0.2, 1000)

@@ -21,17 +21,17 @@ from nerfstudio.utils.rich_utils import CONSOLE
 from nerf_activations.analysis.metrics import decibels
 from nerf_activations.errors import UserError, one_line_errors
 from nerf_activations.files import write_json
-from nerf_activations.networks.optimiser import Optimiser
 from nerf_activations.networks.settings import count_parameters
 from nerf_activations.plugin import checkpoints, ranks
 from nerf_activations.plugin.monitor import Monitor
 from nerf_activations.plugin.pipeline import ActivationPipeline
+from nerf_activations.plugin.stepping import Stepper
 
 if TYPE_CHECKING:
     from nerf_activations.plugin.trainer_config import ActivationTrainerConfig
 
-_LOSS_SCALE = 1024
-"""Keeps gradients within tinycudann's float16. The optimisers' steps do not depend on it."""
+_READ_EVERY = 10
+"""With fixed shapes, the most steps that are sent to the device before the host reads a result."""
 _EMPTY_STEPS = 200
 """A field that has shown nothing for this many steps does not come back."""
 
@@ -80,17 +80,13 @@ class ActivationTrainer(Trainer):
             self.pipeline.load_pipeline(resumed["pipeline"], resumed["step"])
         else:
             self.pipeline.warm_up()
-        self.optimiser = self._new_optimiser()
+        self.stepper = Stepper(self.pipeline)
         if resumed:
             self._restore(resumed["step"] + 1, resumed["training"])
         ranks.copy_from_first(model)
 
     def _load_checkpoint(self) -> None:
         """Done in `setup_optimizers`."""
-
-    def _new_optimiser(self) -> Optimiser:
-        config = self.config.pipeline.model
-        return Optimiser(self.pipeline.model.groups(), config.optimizer, config.rate)
 
     def _introduce(self) -> None:
         config, data = self.config.pipeline.model, self.pipeline.datamanager
@@ -130,44 +126,46 @@ class ActivationTrainer(Trainer):
             if self.training_state == "paused":
                 time.sleep(0.01)
                 continue
-            self.step = step = self.steps_done
             with self.train_lock:
-                start = time.perf_counter()
-                losses, metrics = self._train_step(step)
+                start, before = time.perf_counter(), self.steps_done
+                metrics = self._train_steps()
                 duration = time.perf_counter() - start
                 if self._first_step:
                     self.seconds += duration
                 else:  # it compiles kernels, so the clock starts after it
                     self._first_step = {"first_step_ended": time.time(), "first_step": duration}
-                self.steps_done += 1
                 if comms.is_main_process():
-                    self._report(step, duration, losses, metrics)
-            self._update_viewer_state(step)
+                    self._report(self.step, duration / (self.steps_done - before), metrics)
+            self._update_viewer_state(self.step)
             if getattr(self.viewer_state, "render_statemachines", None):
                 time.sleep(0.001)  # or this thread takes the lock again before a waiting viewer wakes
-            if step_check(step, self.config.steps_per_save):
-                self.save_checkpoint(step)
+            if step_check(self.step, self.config.steps_per_save):
+                self.save_checkpoint(self.step)
 
-    def _train_step(self, step: int) -> tuple[dict[str, torch.Tensor], dict[str, float]]:
-        model, progress = self.pipeline.model, self.progress
-        if model.extend_grids(progress):
-            self.optimiser, old = self._new_optimiser(), self.optimiser
-            self.optimiser.take_state(old)
-        if self.pipeline.prepare_step(step, progress):
-            ranks.copy_from_first(model)
-        _, losses, tensors = self.pipeline.get_train_loss_dict(step)
-        loss = torch.stack(list(losses.values())).sum()
-        (loss * _LOSS_SCALE).backward()
-        ranks.average_gradients(model)
-        metrics = dict(zip(("loss", *tensors), torch.stack([loss.detach(), *tensors.values()]).tolist(), strict=True))
+    def _train_steps(self) -> dict[str, float]:
+        """Take one step, or with fixed shapes all up to the next that is read. Returns the last one's results."""
+        first = self.steps_done
+        while True:
+            self.step = self.steps_done
+            results = self.stepper.take(self.step, self.progress)
+            self.steps_done += 1
+            if not (self.pipeline.fixed_shapes and self._first_step) or self._is_read(self.step):
+                break
+        metrics = dict(zip(results, torch.stack(list(results.values())).tolist(), strict=True))
         broken, opacity = ranks.largest([float(not math.isfinite(metrics["loss"])), metrics["opacity"]], self.device)
-        self._empty_steps = self._empty_steps + 1 if opacity < 0.01 else 0
+        self._empty_steps = self._empty_steps + self.steps_done - first if opacity < 0.01 else 0
         if broken:
-            raise self._failure(f"the loss is not finite at step {step}")
+            raise self._failure(f"the loss is not finite at step {self.step}")
         if self._empty_steps >= _EMPTY_STEPS:
-            raise self._failure(f"the field has been empty since step {step - _EMPTY_STEPS + 1}")
-        self.optimiser.step(step, progress)
-        return losses, metrics
+            raise self._failure(f"the field has been empty since step {self.steps_done - self._empty_steps}")
+        self.pipeline.size_batch(metrics["samples_per_ray"])
+        return metrics
+
+    def _is_read(self, step: int) -> bool:
+        config = self.config
+        evaluations = config.steps_per_eval_batch, config.steps_per_eval_image, config.steps_per_eval_all_images
+        periods = _READ_EVERY, config.logging.steps_per_log, config.steps_per_save, *evaluations
+        return self.progress >= 1 or any(step_check(step, period) for period in periods)
 
     def _failure(self, cause: str) -> UserError:
         steps = checkpoints.saved_steps(self.checkpoint_dir)
@@ -176,7 +174,7 @@ class ActivationTrainer(Trainer):
             f"{cause}. {kept}. Try a lower --pipeline.model.learning-rate, or check the activation's range"
         )
 
-    def _report(self, step: int, duration: float, losses: dict[str, torch.Tensor], metrics: dict[str, float]) -> None:
+    def _report(self, step: int, duration: float, metrics: dict[str, float]) -> None:
         psnr = decibels(metrics["squared_error"])
         self.monitor.measure(step, self.seconds, self.progress)
         self.monitor.show(step, self.seconds, self.progress, psnr)
@@ -184,7 +182,9 @@ class ActivationTrainer(Trainer):
             rays = self.world_size * self.pipeline.datamanager.get_train_rays_per_batch()
             writer.put_time(writer.EventName.TRAIN_RAYS_PER_SEC, rays / duration, step)
             writer.put_scalar("Train Loss", metrics["loss"], step)
-            writer.put_dict("Train Loss Dict", {name: value.detach() for name, value in losses.items()}, step)
+            writer.put_dict(
+                "Train Loss Dict", {name: value for name, value in metrics.items() if "_loss" in name}, step
+            )
             writer.put_scalar("Train Metrics Dict/psnr", psnr, step)
         self.eval_iteration(step)
         writer.write_out_storage()
@@ -198,7 +198,7 @@ class ActivationTrainer(Trainer):
         training: dict[str, Any] = {
             "seconds": self.seconds,
             "optimizer": self.config.pipeline.model.optimizer,
-            "optimiser_state": self.optimiser.state_dict(),
+            "optimiser_state": self.stepper.optimiser.state_dict(),
             "error_map": data.error_map.state_dict(),
             "rays": data.get_train_rays_per_batch(),
             "random": {"cpu": torch.get_rng_state()},
@@ -220,7 +220,7 @@ class ActivationTrainer(Trainer):
         self.steps_done, self.seconds, self._empty_steps = steps_done, training["seconds"], training["empty_steps"]
         if steps_done - 1 in checkpoints.saved_steps(self.checkpoint_dir):
             self._saved_steps = steps_done
-        self.optimiser.load_state_dict(training["optimiser_state"])
+        self.stepper.optimiser.load_state_dict(training["optimiser_state"])
         self.pipeline.datamanager.error_map.load_state_dict(training["error_map"])
         self.pipeline.datamanager.set_train_rays_per_batch(training["rays"])
         # The budget may have changed, and with it how far along each point of the curve is.

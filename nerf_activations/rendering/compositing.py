@@ -12,6 +12,8 @@ from nerf_activations.rendering.marching import Samples
 
 def sample_weights(depths: Tensor, samples: Samples) -> Tensor:
     """w_i = (1 - exp(-d_i)) exp(-Σ_{j<i} d_j) along each ray, for optical depths d = density × step."""
+    if samples.kept is not None:
+        depths = torch.where(samples.real, depths, 0)
     depths = depths.clamp(max=80)  # opaque either way, and the running sum stays small
     # One running sum serves all rays. In float32 the early rays would drown the late ones.
     before = torch.nn.functional.pad(depths.double().cumsum(0), (1, 0))

@@ -53,7 +53,7 @@ class _Composite(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, depths: Tensor, colours: Tensor, distances: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         use_torch_threads()
-        sums, weights, behind = torch.empty(len(starts) - 1, 5), torch.empty(len(depths)), torch.empty(len(depths))
+        sums, weights, behind = torch.empty(len(starts) - 1, 5), torch.zeros(len(depths)), torch.empty(len(depths))
         _forward(*_arrays(-torch.expm1(-depths), colours, distances, starts, sums, weights, behind))
         ctx.save_for_backward(colours, distances, starts, weights, behind)
         ctx.mark_non_differentiable(weights)
@@ -63,7 +63,7 @@ class _Composite(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, given: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        to_depths, to_colours = torch.empty(len(saved[0])), torch.empty(len(saved[0]), 3)
+        to_depths, to_colours = torch.zeros(len(saved[0])), torch.zeros(len(saved[0]), 3)
         _backward(*_arrays(*saved, given, to_depths, to_colours))
         return to_depths, to_colours, None, None
 

@@ -24,7 +24,7 @@ def _rays(starts: tl.tensor, rays: int, RAYS: tl.constexpr) -> tl.tensor:
     return first, end, channel, ray[:, None] * 5 + channel, (ray[:, None] < rays) & (channel < 5)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rays"])
 def forward_kernel(
     depths: tl.tensor, values: tl.tensor, starts: tl.tensor, sums: tl.tensor, weights: tl.tensor, behind: tl.tensor,
     rays: int, RAYS: tl.constexpr,
@@ -43,7 +43,7 @@ def forward_kernel(
     tl.store(sums + place, total, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rays"])
 def backward_kernel(
     values: tl.tensor, starts: tl.tensor, weights: tl.tensor, behind: tl.tensor, given: tl.tensor,
     to_depths: tl.tensor, to_values: tl.tensor, rays: int, RAYS: tl.constexpr,
@@ -64,7 +64,7 @@ class _Composite(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, depths: Tensor, values: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         rays = len(starts) - 1
-        sums, weights, behind = depths.new_zeros(rays, 5), torch.empty_like(depths), torch.empty_like(depths)
+        sums, weights, behind = depths.new_zeros(rays, 5), torch.zeros_like(depths), torch.empty_like(depths)
         if len(depths):
             forward_kernel[(triton.cdiv(rays, _RAYS),)](depths, values, starts, sums, weights, behind, rays, _RAYS)
         ctx.save_for_backward(values, starts, weights, behind)
@@ -75,7 +75,7 @@ class _Composite(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, given: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         values, _, weights, _ = saved = ctx.saved_tensors
-        results = torch.empty_like(weights), torch.empty_like(values)
+        results = torch.zeros_like(weights), torch.zeros_like(values)
         if len(weights):
             backward_kernel[(triton.cdiv(len(given), _RAYS),)](*saved, given.contiguous(), *results, len(given), _RAYS)
         return *results, None

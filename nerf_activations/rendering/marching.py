@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -28,10 +29,26 @@ class Samples:
     distances: Tensor
     starts: Tensor
     """Ray r has samples `starts[r]` up to `starts[r + 1]`."""
+    kept: Tensor | None = None
+    """Under a fixed budget, the rays that fit it. The others have no samples, and padding follows the last sample."""
+
+    @functools.cached_property
+    def ray_indices(self) -> Tensor:
+        return ray_indices(self.starts, len(self.distances))
 
     @property
-    def ray_indices(self) -> Tensor:
-        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.distances))
+    def real(self) -> Tensor:
+        """Which samples are not padding."""
+        return torch.arange(len(self.distances), device=self.starts.device) < self.starts[-1]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit on the samples of a batch. As many leading rays as fit it are marched."""
+
+    samples: int
+    fixed: bool = False
+    """Give exactly that many samples, and every ray, so that no shape depends on the data. See `Samples.kept`."""
 
 
 @dataclass
@@ -51,6 +68,11 @@ class Lattice:
     def half_size(self) -> list[float]:
         return [(count - 1) * self.spacing / 2 for count in self.log_density.shape]
 
+    @functools.cached_property
+    def corner(self) -> Tensor:
+        """`half_size`, on the lattice's device."""
+        return self.log_density.new_tensor(self.half_size)
+
 
 def clip_to_box(rays: Rays, half_size: Tensor) -> tuple[Tensor, Tensor]:
     """Where each ray enters and leaves a box around the origin; the first is the larger if it misses."""
@@ -59,26 +81,46 @@ def clip_to_box(rays: Rays, half_size: Tensor) -> tuple[Tensor, Tensor]:
     return torch.maximum((middle - half).amax(-1), rays.nears), torch.minimum((middle + half).amin(-1), rays.fars)
 
 
-def whole_rays(counts: Tensor, budget: int | None) -> Tensor:
-    """`starts` for as many leading rays as fit the budget, and at least one."""
+def allot(counts: Tensor, budget: Budget | None) -> tuple[Tensor, Tensor | None, int]:
+    """`starts`, `kept` and the number of samples, for rays that want `counts` samples each."""
     starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-    return starts if budget is None else starts[: max(2, int(torch.searchsorted(starts, budget, right=True)))]
+    if budget and budget.fixed:
+        fits = starts <= budget.samples
+        return torch.minimum(starts, (starts * fits).max()), fits[1:], budget.samples
+    if budget:  # at least one ray
+        starts = starts[: max(2, int(torch.searchsorted(starts, budget.samples, right=True)))]
+    return starts, None, int(starts[-1])
 
 
-def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
+def ray_indices(starts: Tensor, total: int) -> Tensor:
+    """The ray of each of `total` samples. Padding counts as the last ray's."""
+    return torch.searchsorted(starts[1:-1], torch.arange(total, device=starts.device), right=True)
+
+
+def along(rays: Rays, distances: Tensor, starts: Tensor, kept: Tensor | None) -> Samples:
+    """The samples at these distances. Padding lies at the origin, where any field is defined."""
+    ray = ray_indices(starts, len(distances))
+    directions = rays.directions[ray]
+    samples = Samples(rays.origins[ray] + distances[:, None] * directions, directions, distances, starts, kept)
+    if kept is not None:
+        samples.positions *= samples.real[:, None]
+    return samples
+
+
+def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
     """Sample k of a ray lies k + offset steps past its entry to the box. Rays past the budget are dropped."""
-    half_size = rays.origins.new_tensor(lattice.half_size)
-    enter, leave = clip_to_box(rays, half_size)
+    enter, leave = clip_to_box(rays, lattice.corner)
     steps = torch.arange(math.ceil(2 * math.hypot(*lattice.half_size) / lattice.step), device=enter.device)
     distances = enter[:, None] + (steps + offsets[:, None]) * lattice.step
     positions = rays.origins[:, None] + distances[..., None] * rays.directions[:, None]
-    places = (positions / half_size).flip(-1)[None, None]
+    places = (positions / lattice.corner).flip(-1)[None, None]
     cached = torch.nn.functional.grid_sample(
         lattice.log_density[None, None], places, padding_mode="border", align_corners=True
     )[0, 0, 0]
     keep = (distances < leave[:, None]) & (cached > lattice.threshold)
     depth = torch.where(keep, cached.exp() * lattice.step, 0).cumsum(1)
     keep[:, 1:] &= depth[:, :-1] < lattice.opaque
-    starts = whole_rays(keep.sum(1), budget)
-    ray, step = keep[: len(starts) - 1].nonzero(as_tuple=True)
-    return Samples(positions[ray, step], rays.directions[ray], distances[ray, step], starts)
+    starts, kept, total = allot(keep.sum(1), budget)
+    counted = keep.flatten().cumsum(0)
+    chosen = torch.searchsorted(counted[:-1], torch.arange(total, device=counted.device), right=True)
+    return along(rays, distances.flatten()[chosen], starts, kept)

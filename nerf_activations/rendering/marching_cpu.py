@@ -13,7 +13,7 @@ from scipy.ndimage import distance_transform_cdt
 from torch import Tensor
 
 from nerf_activations.networks.cpu.launch import use_torch_threads
-from nerf_activations.rendering.marching import Lattice, Rays, Samples, whole_rays
+from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples, allot
 
 _BLOCK = 4
 
@@ -99,7 +99,7 @@ def _write(
                 out_directions[sample, axis] = directions[ray, axis]
 
 
-def march(lattice: Lattice, blocks: Tensor, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
+def march(lattice: Lattice, blocks: Tensor, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
     """`blocks` is the lattice's `clearance`."""
     use_torch_threads()
     origins, directions, nears, fars, shifts = (x.contiguous().numpy() for x in (*vars(rays).values(), offsets))
@@ -108,8 +108,7 @@ def march(lattice: Lattice, blocks: Tensor, rays: Rays, offsets: Tensor, budget:
     settings = lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
     grids = lattice.log_density.numpy(), blocks.numpy()
     _find(*grids, *settings, origins, directions, nears, fars, shifts, firsts, bits, counts)
-    starts = whole_rays(torch.from_numpy(counts), budget)
-    total = int(starts[-1])
-    outputs = torch.empty(total, 3), torch.empty(total, 3), torch.empty(total)
+    starts, kept, total = allot(torch.from_numpy(counts), budget)
+    outputs = torch.zeros(total, 3), torch.zeros(total, 3), torch.zeros(total)
     _write(origins, directions, firsts, bits, starts.numpy(), lattice.step, *(output.numpy() for output in outputs))
-    return Samples(*outputs, starts)
+    return Samples(*outputs, starts, kept)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nerf_activations.rendering.marching import Lattice, Rays, Samples, clip_to_box, whole_rays
+from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples, allot, along, clip_to_box
 
 _RAYS = 128
 
@@ -30,7 +30,7 @@ def _face(corner: tl.tensor, stride: int, v: tl.tensor, w: tl.tensor, live: tl.t
     return _between(near, _between(tl.load(corner + stride, live, 0.0), tl.load(corner + stride + 1, live, 0.0), w), v)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rays"])
 def march_kernel(
     lattice: tl.tensor, origins: tl.tensor, directions: tl.tensor, firsts: tl.tensor, lasts: tl.tensor,
     counts: tl.tensor, distances: tl.tensor, rays: int, size_x: int, size_y: int, size_z: int,
@@ -65,8 +65,8 @@ def march_kernel(
         tl.store(counts + ray, count, real)
 
 
-def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
-    enter, leave = clip_to_box(rays, rays.origins.new_tensor(lattice.half_size))
+def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
+    enter, leave = clip_to_box(rays, lattice.corner)
     inputs = (
         lattice.log_density,
         rays.origins.contiguous(),
@@ -77,10 +77,7 @@ def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: int | None = No
     settings = *lattice.log_density.shape, lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
     counts = torch.empty(len(enter), dtype=torch.int64, device=enter.device)
     march_kernel[(triton.cdiv(len(counts), _RAYS),)](*inputs, counts, enter, len(counts), *settings, False, _RAYS)
-    starts = whole_rays(counts, budget)
-    kept, total = len(starts) - 1, int(starts[-1])
-    distances = enter.new_zeros(total + 1)  # an empty tensor has no address to pass
-    march_kernel[(triton.cdiv(kept, _RAYS),)](*inputs, starts, distances, kept, *settings, True, _RAYS)
-    ray = torch.repeat_interleave(starts.diff(), output_size=total)
-    directions, distances = rays.directions[ray], distances[:total]
-    return Samples(rays.origins[ray] + distances[:, None] * directions, directions, distances, starts)
+    starts, kept, total = allot(counts, budget)
+    count, distances = len(starts) - 1, enter.new_zeros(total + 1)  # an empty tensor has no address to pass
+    march_kernel[(triton.cdiv(count, _RAYS),)](*inputs, starts, distances, count, *settings, True, _RAYS)
+    return along(rays, distances[:total], starts, kept)

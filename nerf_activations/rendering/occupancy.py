@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nerf_activations.networks.backend import Kernels, choose_kernels
 from nerf_activations.rendering import marching
 from nerf_activations.rendering.hull import View, carve, lattice_points
-from nerf_activations.rendering.marching import Lattice, Rays, Samples
+from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples
 
 _CARVED = -10.0
 _CHUNK = 1 << 15
@@ -91,7 +91,7 @@ class OccupancyGrid(nn.Module):
     @torch.no_grad()
     def refresh(self, log_density: Callable[[Tensor], Tensor], maturity: float) -> None:
         """Read the field anew at the points of the hull. As `maturity` goes from 0 to 1, marching gets finer."""
-        points = self.hull.nonzero() * self.spacing - self.log_density.new_tensor(self.lattice.half_size)
+        points = self.hull.nonzero() * self.spacing - self.lattice.corner
         values = torch.cat([log_density(chunk) for chunk in points.split(_CHUNK)]).clamp(_CARVED, 20)
         step = self.spacing / 2.6**maturity
         faintest = 0.03 * 0.25**maturity / step
@@ -100,7 +100,7 @@ class OccupancyGrid(nn.Module):
         self.marching.copy_(torch.tensor([step, threshold, 4 + 1.5 * maturity]))
         self.log_density = torch.full_like(self.log_density, _CARVED).masked_scatter_(self.hull, values)
 
-    def march(self, rays: Rays, offsets: Tensor, budget: int | None = None) -> Samples:
+    def march(self, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
         """See `marching.march`."""
         lattice, kernels = self.lattice, choose_kernels(self.kernels, rays.origins, self.log_density)
         if kernels == "torch":

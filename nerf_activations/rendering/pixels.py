@@ -26,7 +26,8 @@ class ErrorMap:
         self.cell_size = max(4, -(-self.num_pixels // _MAX_CELLS))
         cells = torch.nn.functional.pad(interest, (0, -self.num_pixels % self.cell_size)).view(-1, self.cell_size)
         self.errors = (cells.any(1) | (not by_error)) * 0.01
-        self._draws = 0
+        self._steps = 0
+        self._chances, self._cumulative = torch.empty_like(self.errors), torch.empty_like(self.errors).double()
         self._rebuild()
 
     def _rebuild(self) -> None:
@@ -34,16 +35,19 @@ class ErrorMap:
         self._set_chances((chances / chances.mean() + _FLOOR) / (1 + _FLOOR))
 
     def _set_chances(self, chances: Tensor) -> None:
-        self._chances, self._cumulative = chances, chances.double().cumsum(0)
+        torch.cumsum(self._chances.copy_(chances).double(), 0, out=self._cumulative)
+
+    def advance(self) -> None:
+        """Count a training step. Now and then the chances catch up with the errors, in place."""
+        self._steps += 1
+        if self.by_error and self._steps % _REBUILD_EVERY == 0:
+            self._rebuild()
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Pixel indices, and how much likelier each was than under a uniform draw.
 
         The draw is stratified from a random start, so any leading part of it is a fair sample too.
         """
-        self._draws += 1
-        if self.by_error and self._draws % _REBUILD_EVERY == 0:
-            self._rebuild()
         device = self.errors.device
         noise = torch.rand(2 * count + 1, device=device).double()
         marks = ((torch.arange(count, device=device) + noise[:count]) / count + noise[-1]).frac()
@@ -51,17 +55,17 @@ class ErrorMap:
         pixels = cells * self.cell_size + (noise[count:-1] * self.cell_size).long()
         return pixels.clamp_(max=self.num_pixels - 1), self._chances.index_select(0, cells)
 
-    def report(self, pixels: Tensor, errors: Tensor) -> None:
-        """Record the squared errors of some pixels."""
+    def report(self, pixels: Tensor, errors: Tensor, kept: Tensor | None = None) -> None:
+        """Record the squared errors of some pixels, or of the `kept` among them."""
         if self.by_error:
-            cells = pixels // self.cell_size
-            self.errors.scatter_(0, cells, self.errors.index_select(0, cells).lerp_(errors, 0.5))
+            cells, share = pixels // self.cell_size, 0.5 if kept is None else 0.5 * kept
+            self.errors.scatter_(0, cells, self.errors.index_select(0, cells).lerp_(errors, share))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"errors": self.errors, "chances": self._chances, "draws": self._draws}
+        return {"errors": self.errors, "chances": self._chances, "draws": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A map of other images, such as the same at another size, is left as it is."""
         if state["errors"].shape == self.errors.shape and self.by_error:
-            self.errors, self._draws = state["errors"].to(self.errors), state["draws"]
+            self.errors, self._steps = state["errors"].to(self.errors), state["draws"]
             self._set_chances(state["chances"].to(self.errors))
