@@ -9,6 +9,8 @@ variants:
   uniform pixels: {draw-by-error: false}
   constant batch: {batch-growth: 1}
   no softness loss: {softness-loss: 0}
+  no direction noise: {direction-noise: 0}
+  one head layer: {head-layers: 1}
   float32: {precision: float32}
   plain torch: {kernels: torch}
   hierarchical sampler: {sampler: hierarchical}

@@ -1,5 +1,5 @@
 title: Robustness to initialisation
 task: fit
 methods: [gaussian, sine]
-flags: {init: [ours, torch, xavier, kaiming, siren], optimizer: [adam, soap]}
-steps: 1000
+flags: {layer-width: 128, init: [ours, torch, xavier, kaiming, siren], optimizer: [adam, soap]}
+steps: 500

@@ -17,6 +17,8 @@ flags:
   init: torch
   precision: float32
   head-activation: relu
+  head-layers: 1
+  direction-noise: 0
   num-frequencies: 10
   feature-width: 256
 steps: 500000

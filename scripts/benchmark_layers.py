@@ -100,6 +100,12 @@ def mlp(layers: int, width: int, rows: int, kernels: Kernels, compiled: bool) ->
         ).to(DEVICE)
         forward = autocast("auto", DEVICE)(torch.compile(network) if name == "torch.compile" else network)
         times[f"{name} ms"] = milliseconds(forward, x)
+    if DEVICE.type == "cuda" and width <= 128 and importlib.util.find_spec("tinycudann"):
+        relu = {"otype": "FullyFusedMLP", "activation": "ReLU", "output_activation": "None"}
+        peer = importlib.import_module("tinycudann").Network
+        times["tinycudann ReLU ms"] = milliseconds(
+            peer(39, width // 4, {**relu, "n_neurons": width, "n_hidden_layers": layers}), x
+        )
     rate = 6e-6 * rows * sum(layer.weight.numel() for layer in network.layers) / times["Ours ms"]
     return {
         "Network": f"{layers}×{width}",

@@ -107,7 +107,8 @@ def main(
         if points and spent >= seconds * (len(result["curve"]) + 1) / points:
             result["curve"].append({"seconds": spent, "psnr": score(pipeline, manager.eval_dataset, 10, 4 * stride)[0]})
     test = type(manager.eval_dataset)(manager.dataparser.get_dataparser_outputs("test"), 1 / downscale)
-    result["psnr"], result["frame_seconds"] = score(pipeline, test, views, stride)
+    if views:
+        result["psnr"], result["frame_seconds"] = score(pipeline, test, views, stride)
     write_json(output, {**result, "steps": step, "train_seconds": spent, "rays_per_second": (step - 1) * rays / spent})
 
 

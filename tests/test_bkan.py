@@ -63,7 +63,7 @@ def test_an_untraceable_basis_is_recomputed_in_chunks(knots, monkeypatch):
 def test_a_fused_network_matches_torch(width):
     settings = NetworkSettings(activation="bkan", num_layers=4, layer_width=width)
     settings.resolve(encoded=True)
-    assert max(errors_against_float64(settings.build(5, 2, 3), torch.rand(70, 5))) < 1e-4
+    assert max(errors_against_float64(settings.build(5, 2, [1] * 3), torch.rand(70, 5))) < 1e-4
 
 
 def test_fixed_knots_are_scipys_b_splines():
@@ -95,7 +95,7 @@ def test_grid_extension_keeps_the_function(knots, basis, nodes, tolerance):
 def test_variance_is_steady_through_eight_layers(basis):
     settings = NetworkSettings(activation="bkan", basis=basis, layer_width=32, kernels="torch")
     settings.resolve(encoded=True)
-    network, x = settings.build(32, 1, 3), torch.rand(256, 32) * 2 - 1
+    network, x = settings.build(32, 1, [1] * 3), torch.rand(256, 32) * 2 - 1
     with torch.no_grad():
         states = network.hidden_states(x)
         assert all(state.abs().max() < 1 for state in states)

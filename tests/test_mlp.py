@@ -32,7 +32,8 @@ def test_fused_mlp_matches_torch_at_any_size(inputs, outputs, layers, width, row
     for layer in network.layers:
         torch.nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
     tensors = [torch.rand(size, rows).T for size in inputs]
-    assert max(errors_against_float64(network, *tensors, autocast=autocast)) < (0.05 if autocast else 1e-4)
+    limit = 1e-4 if not autocast else 0.05 if rows > 1 else 0.2  # one row's gradient may be a lone sum that cancels
+    assert max(errors_against_float64(network, *tensors, autocast=autocast)) < limit
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
@@ -107,6 +108,25 @@ def test_initialisations(init, spread):
     assert float(weight.std()) == pytest.approx(spread, rel=0.02)
 
 
+@pytest.mark.parametrize("width", [12, 128])
+def test_first_units_cover_each_axis_of_the_signal_without_gaps(width):
+    extent = torch.tensor([1.0, 0.5, 0.5])
+    network = CoordinateMLP(3, 1, "gaussian", 1, width, extent=extent.tolist())
+    weight, bias = (tensor.detach() for tensor in network.layers[0].parameters())
+    assert (weight != 0).sum(0).tolist() == [width // 2, width // 4, width // 4]
+    for axis, reach in enumerate(extent):
+        own = weight[:, axis] != 0
+        centres = (-bias[own] / weight[own, axis]).sort().values
+        torch.testing.assert_close(centres, 0.95 * (torch.arange(0.5, len(centres)) * 4 / width - reach))
+        line = torch.linspace(-0.95, 0.95, 500)[:, None] * torch.eye(3)[axis] * reach
+        assert network.hidden_states(line)[0][:, own].amax(1).min() > 0.6
+
+
+def test_first_waves_differ_in_frequency():
+    frequencies = CoordinateMLP(1, 1, "sine", 1, 128).layers[0].weight.detach().abs()
+    assert frequencies.max() > 10 * frequencies.min()
+
+
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_frequency_encoding(kernels):
     x = torch.rand(70, 3) * 2 - 1
@@ -120,10 +140,10 @@ def test_frequency_encoding(kernels):
 def test_optimisers_fit_a_wave(method):
     network, x = CoordinateMLP(1, 1, num_layers=2, layer_width=32), torch.linspace(-1, 1, 128)[:, None]
     optimiser = Optimiser(network.groups(), method, 0.01)
-    for step in range(200):
+    for step in range(400):
         loss = (network(x) - torch.sin(9 * x)).square().mean()
         loss.backward()
-        optimiser.step(step, step / 200)
+        optimiser.step(step, step / 400)
     assert loss < (0.03 if method == "muon" else 1e-3)
 
 

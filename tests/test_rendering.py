@@ -8,6 +8,7 @@ from scenery import assert_composites_like_torch, assert_padding_changes_no_ray,
 from nerf_activations.analysis import synthetic
 from nerf_activations.analysis.images import read_rgba
 from nerf_activations.rendering import compositing, compositing_cpu, marching, marching_cpu, thinning
+from nerf_activations.rendering.field import FieldSettings, RadianceField
 from nerf_activations.rendering.hull import View, carve, find_box, lattice_points
 from nerf_activations.rendering.marching import Budget, Lattice, Rays
 from nerf_activations.rendering.occupancy import OccupancyGrid
@@ -49,6 +50,17 @@ def test_a_ray_stops_once_it_is_opaque():
     assert marching.march(lattice, ray, torch.tensor([0.5])).distances.tolist() == pytest.approx(
         [2.05, 2.15, 2.25, 2.35]
     )
+
+
+def test_noise_on_directions_fades_and_never_reaches_a_render():
+    settings = FieldSettings(num_layers=1, layer_width=16, encoding="none", num_frequencies=0, direction_noise=0.1)
+    settings.resolve_field()
+    field, seen = RadianceField(settings), []
+    field.encode_direction.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
+    for progress, training in [(0, True), (0.75, True), (0, False)]:
+        field.train(training).advance(progress)
+        field(torch.rand(4000, 3), torch.eye(3)[[2] * 4000])
+    assert [float(each[:, 0].std()) for each in seen] == pytest.approx([0.1, 0.025, 0], rel=0.05)
 
 
 def test_thinning_is_unbiased():

@@ -113,8 +113,8 @@ def test_a_copy_uses_its_own_weights_and_finds_moved_data(scene, tmp_path, monke
 def test_a_later_format_or_missing_tinycudann_is_named(run, tmp_path):
     text = (run / "config.yml").read_text()
     copy = shutil.copytree(run, tmp_path / "copy")
-    (copy / "config.yml").write_text(text.replace("format_version: 1", "format_version: 2"))
-    with pytest.raises(SystemExit, match="has format 2"):
+    (copy / "config.yml").write_text(text.replace("format_version: 2", "format_version: 3"))
+    with pytest.raises(SystemExit, match="has format 3"):
         evaluate(copy)
     if not torch.cuda.is_available():
         (copy / "config.yml").write_text(
@@ -250,11 +250,22 @@ def test_two_ranks_stay_equal(processes, scene, tmp_path):
     assert not torch.equal(first_errors, second_errors)  # each drew its own rays
 
 
-@pytest.mark.parametrize("kind", ["mlp", "bkan"])
-def test_runs_of_format_1_render_the_same_and_resume(kind, scene, tmp_path, monkeypatch):
+def test_the_flags_of_a_format_1_run_resume_it_as_it_was(scene, tmp_path):
+    old = SAVED / "format-1/mlp"
+    shape = "num-layers=2 layer-width=12 head-width=8 feature-width=4 direction-frequencies=1"
+    flags = f"--load-dir={old}", *(f"--pipeline.model.{flag}" for flag in shape.split())
+    with pytest.raises(SystemExit, match="head-layers is 1 in the checkpoint and 2 here"):
+        train(scene, tmp_path / "a", *flags, "--pipeline.model.head-layers=2", steps=200)
+    assert_same_weights(old, resumed := train(scene, tmp_path / "b", *flags, steps=200))
+    config = open_pipeline(resumed / "config.yml").model.config
+    assert (config.head_layers, config.direction_noise) == (1, 0)
+
+
+@pytest.mark.parametrize(("version", "kind"), [(1, "mlp"), (1, "bkan"), (2, "mlp")])
+def test_saved_runs_render_the_same_and_resume(version, kind, scene, tmp_path, monkeypatch):
     """These folders never change. A new format adds its own."""
     monkeypatch.setenv("NERF_ACTIVATIONS_DATA", str(scene))
-    run = shutil.copytree(SAVED / "format-1" / kind, tmp_path / kind)
+    run = shutil.copytree(SAVED / f"format-{version}" / kind, tmp_path / kind)
     call(
         "ns-render",
         "dataset",
@@ -271,4 +282,6 @@ def test_runs_of_format_1_render_the_same_and_resume(kind, scene, tmp_path, monk
     )
     call("ns-train", "relu-nerf", f"--load-config={run / 'config.yml'}")
     assert checkpoint(run)["step"] == steps + 1
-    assert open_pipeline(run / "config.yml").model.config.activation == {"mlp": "gaussian", "bkan": "bkan"}[kind]
+    config = open_pipeline(run / "config.yml").model.config
+    assert config.activation == {"mlp": "gaussian", "bkan": "bkan"}[kind]
+    assert (config.head_layers, config.direction_noise > 0) == (version, version > 1)

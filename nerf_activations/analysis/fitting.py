@@ -82,7 +82,7 @@ class SignalNetwork(nn.Module):
         *sides, channels = shape
         octaves = max(1, round(math.log2(max(sides))) - 2) * (settings.encoding == "frequency")
         self.precision, self.encode = settings.precision, FrequencyEncoding(len(sides), octaves, settings.kernels)
-        self.network = settings.build(self.encode.out_features, channels, len(sides))
+        self.network = settings.build(self.encode.out_features, channels, [side / max(sides) for side in sides])
 
     def forward(self, points: Tensor) -> Tensor:
         with autocast(self.precision, points.device):
@@ -97,7 +97,7 @@ def resolve(settings: FitSettings, shape: torch.Size) -> FitSettings:
 
     def at_width(width: int) -> FitSettings:
         filled = replace(settings, layer_width=width)
-        filled.resolve(settings.encoding != "none", bandwidth=max(1.0, max(shape[:-1]) / 100))
+        filled.resolve(settings.encoding != "none", max(shape[:-1]))
         return filled
 
     for name in ("max_num_iterations", "batch_size", "max_parameters"):

@@ -28,8 +28,8 @@ Formula = Callable[..., Tensor]
 class Tuning:
     """Initialisation and learning rate, in multiples of the activation's `unit`."""
 
-    first: float = 7.0
-    """Standard deviation of the weights on raw coordinates, which span [-1, 1]."""
+    first: float = 12.0
+    """Root mean square of the weights on raw coordinates, which span [-1, 1]."""
     hidden: float = 1.5
     """Standard deviation of the other weights, times the root of the fan-in."""
     rate: float = 0.01
@@ -65,6 +65,17 @@ class Activation:
         steepest = slope.abs().amax(0).cummax(0).values
         return float(f"{1 / steepest[(steepest * reach >= 2).int().argmax()]:.3g}")
 
+    @functools.cached_property
+    def is_wave(self) -> bool:
+        """Whether it still rises and falls far from 0."""
+        slopes = self(torch.linspace(10, 30, 201) * self.unit).diff()
+        return bool(slopes.max() > 0.02 and slopes.min() < -0.02)
+
+    @functools.cached_property
+    def is_bounded(self) -> bool:
+        """Whether it stays small far from 0, as ReLU does not."""
+        return bool(self(torch.tensor([-30.0, 30.0]) * self.unit).abs().max() < 10)
+
     def parameters(self, changes: Mapping[str, float] | None = None) -> dict[str, float]:
         """The defaults, with `changes` applied."""
         for name in changes or {}:
@@ -82,7 +93,7 @@ class Activation:
         return self.formula(x, **dict(zip(self.defaults, values, strict=True)))
 
 
-_RECTIFIER = Tuning(first=2.0, rate=0.008)
+_RECTIFIER = Tuning(first=8.0, rate=0.008)
 _WAVE = Tuning(first=10.0, rate=0.008)
 
 _REGISTRY: dict[str, Activation] = {

@@ -146,8 +146,7 @@ class BKANLayer(nn.Module):
         spacing = knot_spacing(num_nodes)
         nodes = torch.arange(num_nodes, dtype=torch.float32)
         squeeze = torch.full((num_nodes,), self.basis.unit / _BSPLINE_UNIT / spacing)
-        slopes = self.basis(torch.linspace(10, 30, 201) * self.basis.unit).diff()
-        if slopes.max() > 0.02 and slopes.min() < -0.02:  # shifted copies of one wave are not independent
+        if self.basis.is_wave:  # shifted copies of one wave are not independent
             squeeze = squeeze * 3 * (nodes + 1) / num_nodes
         shift = (nodes - (num_nodes - 1) / 2) * spacing
         return shift, squeeze

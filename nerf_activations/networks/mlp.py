@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ class CoordinateMLP(nn.Module):
         init: The initialisation. `ours` follows `tuning`, which by default is the activation's own.
         skip: Feed the input again to the middle layer.
         coordinates: How many leading inputs are raw coordinates in [-1, 1]; by default all, up to 4 inputs.
+        extent: How far the signal reaches from 0 along each coordinate, where that is less than 1. For `ours`.
         kernels: `torch` gives plain torch, which second derivatives and `torch.func` need.
 
     >>> CoordinateMLP(2, 3, "gaussian", parameters={"a": 0.05})(torch.rand(10, 2)).shape
@@ -54,6 +56,7 @@ class CoordinateMLP(nn.Module):
         tuning: Tuning | None = None,
         skip: bool = True,
         coordinates: int | None = None,
+        extent: Sequence[float] | None = None,
         kernels: Kernels = "auto",
     ) -> None:
         super().__init__()
@@ -64,6 +67,9 @@ class CoordinateMLP(nn.Module):
         self.tuning = tuning or self.activation.tuning
         self.in_features, self.kernels = in_features, kernels
         self.coordinates = (in_features if in_features <= 4 else 0) if coordinates is None else coordinates
+        self.extent = [float(reach) for reach in extent or [1] * self.coordinates]
+        if len(self.extent) != self.coordinates or not all(0 < reach < math.inf for reach in self.extent):
+            raise ValueError(f"extent needs {self.coordinates} positive numbers, got {extent}")
         self.input_layers = {0, (skip and skip_layer(num_layers)) or 0}
         self.layers = [
             nn.Linear(
@@ -147,6 +153,6 @@ class CoordinateMLP(nn.Module):
 
     def groups(self) -> list[Group]:
         """The parameters, for the optimiser. Layers that feed the activation learn in its unit."""
-        units = [self.activation.unit] * (len(self.layers) - 1) + [1.0]
+        units = [self.activation.unit] * (len(self.layers) - 1) + [0.5]
         groups = [Group([layer.weight, layer.bias], unit, True) for layer, unit in zip(self.layers, units, strict=True)]
         return groups if self.log_factors is None else [*groups, Group([self.log_factors], 0.1)]

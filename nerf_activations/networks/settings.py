@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -44,7 +45,7 @@ class NetworkSettings:
     init: Init = "ours"
     """An MLP's initial weights: ours, torch's default, Xavier's, Kaiming's or SIREN's."""
     first_scale: float | None = None
-    """For `ours`: the spread of the weights on coordinates, in the activation's unit. Sets the first frequencies."""
+    """For `ours`: the size of the weights on coordinates, in the activation's unit. Sets the first frequencies."""
     hidden_scale: float | None = None
     """For `ours`: the spread of the other weights, in the activation's unit over the root of the fan-in."""
     basis: str = "bspline"
@@ -70,12 +71,12 @@ class NetworkSettings:
         """The activation that the layers evaluate."""
         return self.basis if self.activation == BKAN else self.activation
 
-    def resolve(self, encoded: bool, bandwidth: float = 1.0) -> None:
+    def resolve(self, encoded: bool, side: int | None = None) -> None:
         """Check every value and fill in those that follow the activation. Doing it again changes nothing.
 
         Args:
             encoded: Whether an encoding supplies the high frequencies.
-            bandwidth: The detail that the signal holds, beside that of a small radiance field.
+            side: For a signal that is fitted point by point, the points along its longest side.
         """
         self.activation, self.basis = checked_source(self.activation), absolute_source(self.basis)
         formula, is_bkan = get_activation(self.formula_source), self.activation == BKAN
@@ -86,12 +87,16 @@ class NetworkSettings:
         self.fill("layer_width", 48 if is_bkan else 256, 1, MAX_WIDTH)
         self.fill("num_layers", None, 1, MAX_LAYERS)
         self.fill("num_nodes", None, 1, MAX_NODES)
-        self.fill("coordinate_nodes", min(round(48 * bandwidth), 512), 1, MAX_NODES)
+        detail = max(1.0, (side or 0) / 100)
+        self.fill("coordinate_nodes", min(round(48 * detail), 512), 1, MAX_NODES)
         tuning = Tuning() if is_bkan else formula.tuning
-        self.fill("first_scale", tuning.first * (1 / 3 if encoded else bandwidth), 0)
-        self.fill("hidden_scale", tuning.hidden * (0.6 if encoded else min(bandwidth, 8) ** 0.4), 0)
+        beside_encoding = 0.7 if formula.is_bounded else 0.075  # steep ramps would drown the encoding
+        self.fill("first_scale", tuning.first * (beside_encoding if encoded else max(1.0, detail / 2)), 0)
+        self.fill("hidden_scale", tuning.hidden * (0.6 if encoded or side else 1), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else min(bandwidth, 8) ** 0.25), 0)
+        # A fit's gradients are far less noisy than a radiance field's, so it can take longer steps.
+        boldness = 0.8 if encoded else 1 if side is None else 1.5 if is_bkan else 2.5
+        self.fill("learning_rate", tuning.rate * size * boldness, 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):
@@ -113,15 +118,16 @@ class NetworkSettings:
         assert self.learning_rate is not None, "the settings are not resolved"
         return self.learning_rate
 
-    def build(self, in_features: int, out_features: int, coordinates: int) -> Network:
-        """The network for inputs that start with `coordinates` raw coordinates."""
+    def build(self, in_features: int, out_features: int, extent: Sequence[float]) -> Network:
+        """The network for inputs that start with raw coordinates, which reach as far from 0 as `extent` says."""
+        coordinates = len(extent)
         parameters = parse_parameters(self.activation_parameters)
         assert self.first_scale is not None and self.hidden_scale is not None and self.coordinate_nodes is not None
         if self.activation != BKAN:
             return CoordinateMLP(
                 in_features, out_features, self.activation, self.num_layers, self.width, parameters=parameters,
                 learn_parameters=self.learn_parameters, init=self.init, coordinates=coordinates, kernels=self.kernels,
-                tuning=Tuning(self.first_scale, self.hidden_scale, self.rate),
+                tuning=Tuning(self.first_scale, self.hidden_scale, self.rate), extent=extent,
             )  # fmt: skip
         first_nodes = self.coordinate_nodes if coordinates == in_features else self.num_nodes
 

@@ -14,9 +14,9 @@ from nerf_activations.errors import UserError
 from nerf_activations.files import write_whole
 from nerf_activations.networks.activations import Activation, get_activation
 from nerf_activations.networks.settings import BKAN
-from nerf_activations.plugin.model_config import ActivationModelConfig
+from nerf_activations.plugin.model_config import FORMAT_1, ActivationModelConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of `config.yml` and of checkpoints. A change that older files cannot meet needs a new number and a migration."""
 
 HEADER = "nerf_activations"
@@ -24,9 +24,9 @@ HEADER = "nerf_activations"
 
 
 def check_version(version: object, what: str) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{what} has format {version}, and this release reads {FORMAT_VERSION}; upgrade nerf-activations"
+            f"{what} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade nerf-activations"
         )
 
 
@@ -39,7 +39,7 @@ def _probe(activation: Activation) -> torch.Tensor:
 def header(config: ActivationModelConfig) -> dict[str, Any]:
     """All that gives the weights their meaning."""
     names = ["activation", "head_activation", "activation_parameters", "learn_parameters", "num_layers", "layer_width"]
-    names += ["feature_width", "head_width", "encoding", "sampler"]
+    names += ["feature_width", "head_width", "head_layers", "encoding", "sampler"]
     names += ["num_frequencies", "direction_frequencies"] * (config.encoding != "none")
     names += ["grid_resolution"] * (config.sampler == "occupancy")
     names += ["hash_log2_size"] * (config.encoding == "hash")
@@ -51,7 +51,7 @@ def header(config: ActivationModelConfig) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "flags": flags,
         "formulas": torch.stack([_probe(get_activation(each.formula_source)) for each in (config, config.head)]),
-        "measured": {"num_frequencies": config.num_frequencies, "grid_resolution": config.grid_resolution},
+        "measured": {name: getattr(config, name) for name in ("num_frequencies", "grid_resolution", *FORMAT_1)},
     }
 
 
@@ -59,6 +59,9 @@ def _checked(saved: dict[str, Any] | None) -> dict[str, Any]:
     if saved is None:
         raise UserError("the checkpoint was not written by a nerf-activations method")
     check_version(saved["version"], "the checkpoint")
+    if saved["version"] == 1:
+        flags = saved["flags"] | {"head_layers": str(FORMAT_1["head_layers"])}
+        return saved | {"flags": flags, "measured": saved["measured"] | FORMAT_1}
     return saved
 
 

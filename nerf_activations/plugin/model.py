@@ -72,7 +72,7 @@ class ActivationModel(Model):
         if config.encoding == "hash":
             assert config.num_frequencies is not None and config.hash_implementation is not None
             hash_grid = HashGrid(4 << config.num_frequencies, config.hash_log2_size, config.hash_implementation)
-        return RadianceField(config, hash_grid)
+        return RadianceField(config, hash_grid, self.kwargs.get("extent", (1, 1, 1)))
 
     def place(self, scene: Scene, poses: Tensor) -> None:
         """Fit a new model to the training data."""
@@ -102,6 +102,11 @@ class ActivationModel(Model):
 
     def get_param_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"fields": list(self.parameters())}
+
+    def advance(self, step: int, progress: float, samples: int) -> bool:
+        """Get ready for a training step of so many samples. Returns whether any buffer was replaced."""
+        self.field.advance(progress)
+        return self.sampler.advance(self.field, step, progress, samples)
 
     def extend_grids(self, progress: float) -> bool:
         """Grow the B-KAN layers, if the time has come. Returns whether parameters were replaced."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from nerfstudio.models.base_model import ModelConfig
 from tyro.conf import Suppress
@@ -13,6 +14,9 @@ from nerf_activations.networks.settings import BKAN, MAX_NODES
 from nerf_activations.plugin.hash_grid import Implementation, best_implementation
 from nerf_activations.plugin.model import ActivationModel
 from nerf_activations.rendering.field import FieldSettings
+
+FORMAT_1 = {"head_layers": 1, "direction_noise": 0.0}
+"""How runs of format 1, which lack these settings, were trained."""
 
 
 @dataclass
@@ -26,10 +30,10 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     grid_resolution: int | None = None
     """Cells along the longest side of the occupancy grid; by default about as fine as the images."""
     samples_per_step: int | None = None
-    """Samples in a training step, at the middle of training."""
+    """Samples in a training step, at the middle of training. On a CPU the default grows with a budget in seconds."""
     batch_growth: float = 4.0
     """How many times larger the last step is than the first."""
-    gradient_share: float = 0.3
+    gradient_share: float = 0.25
     """The share of samples that the backward pass visits, drawn by the size of their gradient."""
     opacity_loss: float = 0.1
     """The weight of the squared error in opacity, for images with alpha."""
@@ -52,11 +56,18 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     loss_coefficients: Suppress[dict[str, float]] = field(default_factory=dict)
     prompt: Suppress[str | None] = None
 
-    def resolve_model(self, device_type: str) -> None:
-        """Check every value, and fill in all that do not follow the data."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Runs as `config.yml` is read."""
+        self.__dict__.update(FORMAT_1 | state)
+
+    def resolve_model(self, device_type: str, seconds: float | None = None) -> None:
+        """Check every value, and fill in all that do not follow the data. `seconds` is the budget, if it is in time."""
         self.resolve_field()
         self.hash_implementation = self.hash_implementation or best_implementation(device_type)
         samples = (1 << 14 if device_type == "cpu" else 1 << 16) * (4 if self.sampler == "hierarchical" else 1)
+        if seconds and device_type == "cpu":  # a long run gains more from larger steps than from more of them
+            cost = max(1, self.num_layers * self.width**2 / (4 * 128**2))
+            samples = round(samples / 1024 * min(max(math.sqrt(seconds / 15 / cost), 1), 6)) * 1024
         self.fill("samples_per_step", samples, 64, 1 << 24)
         self.fill("batch_growth", None, 1, 64)
         self.fill("gradient_share", None, 0.01, 1)

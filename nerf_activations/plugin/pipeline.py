@@ -67,7 +67,9 @@ class ActivationPipeline(VanillaPipeline):
                 self._check_fixed_shapes()
             found = scene.measure(config.model, data) if config.fresh else None
             self._model = config.model.setup(
-                scene_box=data.train_dataset.scene_box, num_train_data=len(data.train_dataset)
+                scene_box=data.train_dataset.scene_box,
+                num_train_data=len(data.train_dataset),
+                **({"extent": found.extent} if found else {}),
             )
         self.model.background.copy_(torch.tensor(data.dataparser.background))
         self.model.has_alpha = data.dataparser.kind == "masked"
@@ -133,7 +135,7 @@ class ActivationPipeline(VanillaPipeline):
         samples = round(config.samples_per_step * config.batch_growth ** (stage - 0.5))
         model.budget = None if self.config.datamanager.train_num_rays_per_batch else Budget(samples, self.fixed_shapes)
         self.datamanager.error_map.advance()
-        return model.sampler.advance(model.field, step, progress, samples)
+        return model.advance(step, progress, samples)
 
     def size_batch(self, samples_per_ray: float) -> None:
         """From now on draw a few more rays than fit the budget, since the marcher stops there."""
@@ -152,10 +154,12 @@ class ActivationPipeline(VanillaPipeline):
         rays, samples = len(rendering.sums), rendering.samples
         self.datamanager.error_map.report(batch["pixels"][:rays], errors["loss"], samples.kept)
         uniform = rendering.counted(batch["valid"]) / batch["chances"][:rays]
+        rendered = torch.as_tensor(rendering.num_rays, device=uniform.device)
         metrics = {
             "squared_error": errors["scored"] @ uniform / uniform.sum().clamp(min=1e-12),
             "opacity": rendering.sums[:, 3].detach().max(),
-            "samples_per_ray": samples.starts[-1] / rendering.num_rays + 64 * (rendering.coarse_sums is not None),
+            "rays": rendered,
+            "samples": samples.starts[-1] + 64 * rays * (rendering.coarse_sums is not None),
         }
         return rendering, losses, metrics
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nerf_activations.errors import UserError
+from nerf_activations.networks.settings import BKAN
 from nerf_activations.plugin.datamanager import SceneDataManager
 from nerf_activations.plugin.rays import is_pinhole, lenses
 from nerf_activations.rendering.hull import View, find_box, focus_box, pixel_footprint
@@ -26,6 +27,12 @@ class Scene:
     silhouettes: list[View] | None
     """Views from which the hull can be carved."""
 
+    @property
+    def extent(self) -> list[float]:
+        """Each side of the box, over the longest."""
+        sides = self.box[1] - self.box[0]
+        return (sides / sides.max()).tolist()
+
 
 def choose_sampler(config: ActivationModelConfig, data: SceneDataManager) -> None:
     if config.sampler == "auto":
@@ -33,7 +40,7 @@ def choose_sampler(config: ActivationModelConfig, data: SceneDataManager) -> Non
 
 
 def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
-    """Find the scene, and fill in the settings that follow its detail."""
+    """Find the scene, and fill in the settings that a new run takes from it."""
     cameras, kind = data.train_dataset.cameras, data.dataparser.kind
     poses, all_lenses = cameras.camera_to_worlds, lenses(cameras)
     _ = data.pixels  # reads every image once, and finds an unreadable one before training starts
@@ -67,4 +74,6 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     finest = 256 if silhouettes and torch.device(data.device).type == "cuda" else 128
     config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), finest), 4)
     config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
+    config.fill("direction_noise", 2 / math.sqrt(len(poses)), 0)
+    config.fill("head_layers", 1 if config.head_activation == BKAN else 2, 1)
     return Scene(box, silhouettes)

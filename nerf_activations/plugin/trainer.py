@@ -51,6 +51,8 @@ class ActivationTrainer(Trainer):
             torch.cuda.set_device(self.device)
         self.steps_done, self.seconds, self._empty_steps, self._saved_steps, self._signal = 0, 0.0, 0, 0, 0
         self._first_step: dict[str, float] = {}
+        self._totals = {"rays": 0, "samples": 0}
+        """Trained on since the start. With fixed shapes, a step that is read stands for those that were not."""
         self.stop_training = False
 
     @property
@@ -158,7 +160,9 @@ class ActivationTrainer(Trainer):
             raise self._failure(f"the loss is not finite at step {self.step}")
         if self._empty_steps >= _EMPTY_STEPS:
             raise self._failure(f"the field has been empty since step {self.steps_done - self._empty_steps}")
-        self.pipeline.size_batch(metrics["samples_per_ray"])
+        self.pipeline.size_batch(metrics["samples"] / metrics["rays"])
+        for name in self._totals:
+            self._totals[name] += round(metrics[name]) * (self.steps_done - first) * self.world_size
         return metrics
 
     def _is_read(self, step: int) -> bool:
@@ -179,7 +183,7 @@ class ActivationTrainer(Trainer):
         self.monitor.measure(step, self.seconds, self.progress)
         self.monitor.show(step, self.seconds, self.progress, psnr)
         if step % self.config.logging.steps_per_log == 0:
-            rays = self.world_size * self.pipeline.datamanager.get_train_rays_per_batch()
+            rays = self.world_size * metrics["rays"]
             writer.put_time(writer.EventName.TRAIN_RAYS_PER_SEC, rays / duration, step)
             writer.put_scalar("Train Loss", metrics["loss"], step)
             writer.put_dict(
@@ -204,6 +208,7 @@ class ActivationTrainer(Trainer):
             "random": {"cpu": torch.get_rng_state()},
             "curve": self.monitor.curve,
             "empty_steps": self._empty_steps,
+            "totals": self._totals,
         }
         if self.device.startswith("cuda"):
             training["random"]["cuda"] = torch.cuda.get_rng_state()
@@ -212,7 +217,9 @@ class ActivationTrainer(Trainer):
         self._saved_steps = self.steps_done
         history = {"version": checkpoints.FORMAT_VERSION, "steps": self.steps_done, "train_seconds": self.seconds}
         history |= {"parameters": count_parameters(model), "statistics_seconds": self.monitor.statistics_seconds}
-        write_json(self.base_dir / "history.json", {**history, **self._first_step, "curve": self.monitor.curve})
+        write_json(
+            self.base_dir / "history.json", history | self._totals | self._first_step | {"curve": self.monitor.curve}
+        )
 
     def _restore(self, steps_done: int, training: dict[str, Any]) -> None:
         if training["optimizer"] != (wanted := self.config.pipeline.model.optimizer):
@@ -220,6 +227,7 @@ class ActivationTrainer(Trainer):
         self.steps_done, self.seconds, self._empty_steps = steps_done, training["seconds"], training["empty_steps"]
         if steps_done - 1 in checkpoints.saved_steps(self.checkpoint_dir):
             self._saved_steps = steps_done
+        self._totals |= training.get("totals", {})  # format 1 did not count
         self.stepper.optimiser.load_state_dict(training["optimiser_state"])
         self.pipeline.datamanager.error_map.load_state_dict(training["error_map"])
         self.pipeline.datamanager.set_train_rays_per_batch(training["rays"])

@@ -128,15 +128,15 @@ class ActivationTrainerConfig(TrainerConfig):
         check_choice("device-type", self.machine.device_type, ("cuda", "cpu"))
         if self.machine.num_devices > max(1, torch.cuda.device_count()):
             raise UserError(f"num-devices is {self.machine.num_devices}, with {torch.cuda.device_count()} GPUs here")
-        self.pipeline.model.resolve_model(self.machine.device_type)
+        if self.max_train_seconds is not None:
+            check_range("max-train-seconds", self.max_train_seconds, 0.001)
+        self.pipeline.model.resolve_model(self.machine.device_type, self.max_train_seconds)
         self.pipeline.datamanager.data = self.data or self.pipeline.datamanager.data
         self.pipeline.datamanager.resolve()
         self.data, self.output_dir = self.pipeline.datamanager.data, self.output_dir.resolve()
         check_range("max-num-iterations", self.max_num_iterations, 1)
         check_range("curve-points", self.curve_points, 0)
         check_range("logging.steps-per-log", self.logging.steps_per_log, 1)
-        if self.max_train_seconds is not None:
-            check_range("max-train-seconds", self.max_train_seconds, 0.001)
         resumed, folder = self.checkpoint_to_resume(), self.get_checkpoint_dir()
         if (steps := checkpoints.saved_steps(folder)) and resumed != checkpoints.checkpoint_path(
             folder.resolve(), steps[-1]
@@ -158,5 +158,5 @@ class ActivationTrainerConfig(TrainerConfig):
         for _, file, kept in self._user_files():
             write_whole(kept, file.read_bytes())
         saved = replace(self, run_dir=None, load_dir=None, load_step=None, load_checkpoint=None, load_config=None)
-        saved.pipeline = replace(self.pipeline, fresh=False)
+        saved.pipeline, saved.format_version = replace(self.pipeline, fresh=False), checkpoints.FORMAT_VERSION
         write_whole(self.get_base_dir() / "config.yml", yaml.dump(saved))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -36,10 +37,14 @@ class FieldSettings(NetworkSettings):
     feature_width: int | None = None
     """Values that the trunk hands to the head, the density among them."""
     head_width: int | None = None
-    """Units in the head's one hidden layer."""
+    """Units in each of the head's hidden layers."""
+    head_layers: int | None = None
+    """The head's hidden layers: 2, or 1 for B-KAN."""
+    direction_noise: float | None = None
+    """Noise on the directions that the head sees in training, which fades to 0. By default 2 / √views."""
 
     def resolve_field(self) -> None:
-        """As `resolve`, for all but `num_frequencies`, which follows the data."""
+        """As `resolve`, for all but those that follow the data or a checkpoint."""
         check_choice("encoding", self.encoding, get_args(Encoding))
         self.resolve(encoded=self.encoding != "none")
         self.head_activation = checked_source(self.head_activation or self.activation)
@@ -47,8 +52,9 @@ class FieldSettings(NetworkSettings):
         self.fill("feature_width", 16 if self.activation == BKAN else max(16, self.width // 4), 1, MAX_WIDTH)
         self.fill("head_width", max(32, self.width // 2), 1, MAX_WIDTH)
         self.fill("direction_frequencies", None, 0, 16)
-        if self.num_frequencies is not None:
-            self.fill("num_frequencies", None, 0, 16)
+        for name, limits in {"num_frequencies": (0, 16), "head_layers": (1, 3), "direction_noise": (0, 10)}.items():
+            if getattr(self, name) is not None:
+                self.fill(name, None, *limits)
 
     @property
     def head(self) -> NetworkSettings:
@@ -57,7 +63,7 @@ class FieldSettings(NetworkSettings):
             self,
             activation=self.head_activation or self.activation,
             activation_parameters=self.activation_parameters if same else "",
-            num_layers=1,
+            num_layers=self.head_layers or 1,
             layer_width=self.head_width,
             hidden_scale=1.0,
         )
@@ -74,17 +80,30 @@ class RadianceField(nn.Module):
     Args:
         settings: Resolved settings.
         hash_grid: For the `hash` encoding: maps positions to themselves and their features, `out_features` in all.
+        extent: How far the scene reaches from 0 along each axis.
     """
 
-    def __init__(self, settings: FieldSettings, hash_grid: nn.Module | None = None) -> None:
+    direction_noise: Tensor
+    """The present spread of the noise on directions."""
+
+    def __init__(
+        self, settings: FieldSettings, hash_grid: nn.Module | None = None, extent: Sequence[float] = (1, 1, 1)
+    ) -> None:
         super().__init__()
         assert settings.feature_width is not None and settings.num_frequencies is not None
         self.precision = settings.precision
         encoded = settings.encoding != "none"
         self.encode_position = hash_grid or FrequencyEncoding(3, settings.num_frequencies * encoded, settings.kernels)
         self.encode_direction = FrequencyEncoding(3, settings.direction_frequencies * encoded, settings.kernels)
-        self.trunk = settings.build(getattr(self.encode_position, "out_features"), settings.feature_width, 3)  # noqa: B009
-        self.head = settings.head.build(self.encode_direction.out_features + settings.feature_width, 3, 0)
+        inputs = getattr(self.encode_position, "out_features")  # noqa: B009
+        self.trunk = settings.build(inputs, settings.feature_width, extent)
+        self.head = settings.head.build(self.encode_direction.out_features + settings.feature_width, 3, ())
+        self._first_noise = settings.direction_noise or 0
+        self.register_buffer("direction_noise", torch.tensor(0.0), persistent=False)
+
+    def advance(self, progress: float) -> None:
+        """While directions are blurred, the field cannot explain away a wrong shape by colours that follow the view."""
+        self.direction_noise.fill_(self._first_noise * (1 - progress))
 
     def features(self, positions: Tensor) -> Tensor:
         with autocast(self.precision, positions.device):
@@ -105,6 +124,9 @@ class RadianceField(nn.Module):
 
     def forward(self, positions: Tensor, directions: Tensor, gradient_share: float = 1.0) -> tuple[Tensor, Tensor]:
         """Density (n,) and colour (n, 3). The backward pass visits `gradient_share` of the samples."""
+        if self.training and self._first_noise:
+            directions = directions.addcmul(torch.randn_like(directions), self.direction_noise)
+            directions = nn.functional.normalize(directions, dim=1)
         if gradient_share < 1 and torch.is_grad_enabled():
             count = max(1, round(gradient_share * len(positions)))
             logits = thinned(self._logits, (positions, directions), list(self.parameters()), count)

@@ -116,7 +116,7 @@ class Shape:
     @property
     def shared_bytes(self) -> int:
         """A bound on the shared memory that the kernels need in bf16: a matrix of weights and a block of rows."""
-        return 2 * max(self.blocks) * (self.blocks[1] + ROWS) + 4096
+        return max(2 * max(self.blocks) * (self.blocks[1] + ROWS), 4 * max(self.blocks) * ROWS) + 4096
 
     def suits(self, device: torch.device, dtype: torch.dtype) -> bool:
         if max(self.blocks) > _MAX_BLOCK:
