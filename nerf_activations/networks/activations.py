@@ -32,7 +32,7 @@ class Tuning:
     """Root mean square of the weights on raw coordinates, which span [-1, 1]."""
     hidden: float = 1.5
     """Standard deviation of the other weights, times the root of the fan-in."""
-    rate: float = 0.01
+    rate: float = 0.0125
     """Peak learning rate."""
 
 
@@ -93,17 +93,17 @@ class Activation:
         return self.formula(x, **dict(zip(self.defaults, values, strict=True)))
 
 
-_RECTIFIER = Tuning(first=8.0, rate=0.008)
-_WAVE = Tuning(first=10.0, rate=0.008)
+_RECTIFIER = Tuning(first=8.0, rate=0.02)
+_WAVE = Tuning(first=10.0, rate=0.013)
 
 _REGISTRY: dict[str, Activation] = {
     # "Beyond Periodicity", Table 1
     "gaussian": Activation(lambda x, a=0.1: exp(-(x**2) / (2 * a**2))),
     "quadratic": Activation(lambda x, a=10.0: 1 / (1 + (a * x) ** 2)),
-    "multi-quadratic": Activation(lambda x, a=20.0: rsqrt(1 + (a * x) ** 2), Tuning(rate=0.012)),
-    "laplacian": Activation(lambda x, a=0.1: exp(-abs(x) / a), Tuning(rate=0.014)),
+    "multi-quadratic": Activation(lambda x, a=20.0: rsqrt(1 + (a * x) ** 2), Tuning(rate=0.015)),
+    "laplacian": Activation(lambda x, a=0.1: exp(-abs(x) / a), Tuning(rate=0.016)),
     "super-gaussian": Activation(lambda x, a=0.15, b=2.0: exp(-b * x**2 / (2 * a**2))),
-    "expsin": Activation(lambda x, a=10.0: exp(-sin(a * x)), Tuning(first=14.0, rate=0.009)),
+    "expsin": Activation(lambda x, a=10.0: exp(-sin(a * x)), Tuning(first=14.0, rate=0.0125)),
     # its baselines
     "relu": Activation(lambda x: relu(x), _RECTIFIER),
     "prelu": Activation(lambda x, a=0.25: where(x > 0, x, a * x), _RECTIFIER),

@@ -186,9 +186,7 @@ class ActivationTrainer(Trainer):
             rays = self.world_size * metrics["rays"]
             writer.put_time(writer.EventName.TRAIN_RAYS_PER_SEC, rays / duration, step)
             writer.put_scalar("Train Loss", metrics["loss"], step)
-            writer.put_dict(
-                "Train Loss Dict", {name: value for name, value in metrics.items() if "_loss" in name}, step
-            )
+            writer.put_dict("Train Loss Dict", {name: metrics[name] for name in metrics if "_loss" in name}, step)
             writer.put_scalar("Train Metrics Dict/psnr", psnr, step)
         self.eval_iteration(step)
         writer.write_out_storage()
@@ -215,11 +213,11 @@ class ActivationTrainer(Trainer):
         state = {"step": step, "pipeline": self.pipeline.checkpoint_state(), "training": training}
         checkpoints.save(state, self.checkpoint_dir, self.config.save_only_latest_checkpoint)
         self._saved_steps = self.steps_done
-        history = {"version": checkpoints.FORMAT_VERSION, "steps": self.steps_done, "train_seconds": self.seconds}
+        history: dict[str, Any] = {"version": checkpoints.FORMAT_VERSION, "steps": self.steps_done}
+        history["train_seconds"] = self.seconds
         history |= {"parameters": count_parameters(model), "statistics_seconds": self.monitor.statistics_seconds}
-        write_json(
-            self.base_dir / "history.json", history | self._totals | self._first_step | {"curve": self.monitor.curve}
-        )
+        history |= {**self._totals, **self._first_step, "curve": self.monitor.curve}
+        write_json(self.base_dir / "history.json", history)
 
     def _restore(self, steps_done: int, training: dict[str, Any]) -> None:
         if training["optimizer"] != (wanted := self.config.pipeline.model.optimizer):
