@@ -46,7 +46,8 @@ def run_study(name: str, data: list[Path], output_dir: Path, slurm: dict[str, st
         raise SystemExit("Stopped. The same command goes on from here.") from None
     finally:
         signal.signal(signal.SIGTERM, previous)
-    records = [{**(job.read_result(output_dir / "runs" / run.folder) or {}), **asdict(run)} for run in runs]
+    results = [job.read_result(output_dir / "runs" / run.folder) or {"status": "failed"} for run in runs]
+    records = [result | asdict(run) for result, run in zip(results, runs, strict=True)]
     write_json(output_dir / "results.json", {"version": job.FORMAT_VERSION, "study": asdict(study), "runs": records})
     write_report(output_dir)
     print(f"\n{markdown_table(*summary_table(records))}\nReport: {output_dir / 'report.html'}")
