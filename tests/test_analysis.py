@@ -75,6 +75,13 @@ def test_fit_scores_the_image_that_it_saves(scene, tmp_path, activation):
     assert metrics.psnr(over(read_rgba(tmp_path / "reconstruction.png")), truth) > 32
 
 
+@pytest.mark.parametrize(("activation", "first", "rate"), [("relu", 8, 0.02), ("gaussian", 48, 0.025)])
+def test_a_large_image_makes_only_a_bounded_activation_steeper_and_bolder(activation, first, rate):
+    """Steep ramps at a high rate kill a ReLU network."""
+    settings = fitting.resolve(fitting.FitSettings(activation, layer_width=128), torch.Size([512, 800, 3]))
+    assert (settings.first_scale, settings.rate) == (first, rate)
+
+
 def test_fit_a_signal_in_its_own_units(tmp_path):
     signal = 500 + 40 * np.sin(np.linspace(0, 5, 300) ** 2)
     (tmp_path / "in.csv").write_text(",\n".join(map(str, signal)), encoding="utf-8-sig", newline="\r\n")

@@ -90,13 +90,15 @@ class NetworkSettings:
         detail = max(1.0, (side or 0) / 100)
         self.fill("coordinate_nodes", min(round(48 * detail), 512), 1, MAX_NODES)
         tuning = Tuning(rate=0.01) if is_bkan else formula.tuning
-        beside_encoding = 0.7 if formula.is_bounded else 0.075  # steep ramps would drown the encoding
-        self.fill("first_scale", tuning.first * (beside_encoding if encoded else max(1.0, detail / 2)), 0)
+        if formula.is_bounded:
+            # A fit's gradients are far less noisy than a radiance field's, so it can take longer steps.
+            steepness, boldness = 0.7 if encoded else max(1.0, detail / 2), 1 if side is None else 2
+        else:  # steeper ramps add no detail, and would drown an encoding
+            steepness, boldness = 0.075 if encoded else 1.0, 1
+        self.fill("first_scale", tuning.first * steepness, 0)
         self.fill("hidden_scale", tuning.hidden * (0.6 if encoded or side else 1), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        # A fit's gradients are far less noisy than a radiance field's, so it can take longer steps.
-        boldness = 0.8 if encoded else 1 if side is None else 1.5 if is_bkan else 2
-        self.fill("learning_rate", tuning.rate * size * boldness, 0)
+        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else min(boldness, 1.5 if is_bkan else 2)), 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):
