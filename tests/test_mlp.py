@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nerf_activations import BKANLayer, CoordinateMLP
+from nerf_activations.networks.cpu.soap import fused_direction
 from nerf_activations.networks.encoding import FrequencyEncoding
-from nerf_activations.networks.optimiser import Optimiser, schedule
+from nerf_activations.networks.optimiser import Optimiser, schedule, soap_direction
 
 
 @pytest.mark.usefixtures("two_threads")
@@ -150,3 +151,17 @@ def test_optimisers_fit_a_wave(method):
 def test_schedule_rises_then_falls_to_zero():
     assert schedule(0, 0) < 0.05 < 0.9 < schedule(30, 0.03)
     assert schedule(1000, 1) == 0
+
+
+@pytest.mark.usefixtures("two_threads")
+@given(rows=st.integers(1, 70), size=st.sampled_from([4, 16, 33, 129]))
+def test_fused_soap_matches_torch_as_the_basis_turns(rows, size):
+    torch.manual_seed(0)
+    states = [[torch.zeros(rows, size), torch.full((rows, size), 0.1), torch.zeros(size, size)] for _ in range(2)]
+    basis = torch.empty(size, size)
+    for _ in range(3):
+        gradient, decays = torch.randn(rows, size), (0.9, 0.8, 0.7)
+        basis.copy_(torch.linalg.qr(torch.randn(size, size))[0])
+        ours = fused_direction(gradient, *states[0], basis, decays)
+        torch.testing.assert_close(ours, soap_direction(gradient, *states[1], basis, decays), atol=1e-4, rtol=0)
+        torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)

@@ -10,9 +10,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from nerf_activations.networks.backend import Kernels, choose_kernels
+
 Method = Literal["soap", "muon", "adam"]
 
-_MOMENTUM, _SQUARE_DECAY, _GRAM_DECAY = 0.9, 0.95, 0.99
+_MOMENTUM, _SQUARE_DECAY, _GRAM_DECAY = _DECAYS = 0.9, 0.95, 0.99
 _TURN_EVERY = 10
 
 
@@ -39,7 +41,7 @@ def schedule(step: int, progress: float) -> float:
 class Optimiser:
     """SOAP or Muon for the layers' matrices and Adam for all else, or Adam alone."""
 
-    def __init__(self, groups: Iterable[Group], method: Method, learning_rate: float) -> None:
+    def __init__(self, groups: Iterable[Group], method: Method, learning_rate: float, kernels: Kernels = "auto") -> None:
         self.learning_rate = learning_rate
         self.parts: list[torch.optim.Optimizer] = []
         sorted_groups: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
@@ -48,7 +50,7 @@ class Optimiser:
             settings = {"params": group.tensors, "unit": group.unit, "lr": rate, "capturable": rate.is_cuda}
             sorted_groups[group.matrix and method != "adam"].append(settings)
         if sorted_groups[True]:
-            self.parts.append((_Soap if method == "soap" else _Muon)(sorted_groups[True], {}))
+            self.parts.append((_Soap if method == "soap" else _Muon)(sorted_groups[True], {"kernels": kernels}))
         if sorted_groups[False]:
             self.parts.append(torch.optim.Adam(sorted_groups[False], betas=(0.9, 0.99), eps=1e-15, fused=True))
 
@@ -143,19 +145,17 @@ class _Soap(_MatrixOptimiser):
         return math.sqrt(1 - _SQUARE_DECAY**count) / (1 - _MOMENTUM**count)
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
-        if "basis" in state:
-            state["gram"].addmm_(gradient.T, gradient, beta=_GRAM_DECAY)
-        else:
+        if "basis" not in state:
+            gram = _conditioned(gradient.T @ gradient)
             state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-            state["gram"] = gradient.T @ gradient
-            state["basis"] = (
-                torch.linalg.eigh(_conditioned(state["gram"]).double().nan_to_num())[1].flip(1).to(gradient)
-            )
-        basis = state["basis"]
-        turned, momentum = (torch.cat([gradient, state["momentum"].lerp_(gradient, 1 - _MOMENTUM)]) @ basis).chunk(2)
-        square = state["square"].lerp_(turned.square_(), 1 - _SQUARE_DECAY)
-        # The momentum is older than the basis, so in a direction of tiny gradients the ratio can be huge.
-        return momentum.div_(square.sqrt().add_(1e-15)).clamp_(-1, 1) @ basis.T
+            state["gram"] = torch.zeros_like(gram)
+            state["basis"] = torch.linalg.eigh(gram.double().nan_to_num())[1].flip(1).to(gradient)
+        tensors = gradient, state["momentum"], state["square"], state["gram"], state["basis"]
+        if choose_kernels(self.defaults["kernels"], gradient) != "numba":
+            return soap_direction(*tensors, _DECAYS)
+        from nerf_activations.networks.cpu.soap import fused_direction
+
+        return fused_direction(*tensors, _DECAYS)
 
     @staticmethod
     def _turn(state: dict[str, Any]) -> None:
@@ -164,6 +164,17 @@ class _Soap(_MatrixOptimiser):
         order = (state["basis"] * image).sum(0).argsort(descending=True)
         state["square"].copy_(state["square"].index_select(1, order))
         state["basis"].copy_(torch.linalg.qr(image.index_select(1, order))[0])
+
+
+def soap_direction(
+    gradient: Tensor, momentum: Tensor, square: Tensor, gram: Tensor, basis: Tensor, decays: tuple[float, float, float]
+) -> Tensor:
+    """Updates the momentum, the mean square in the basis and the Gram matrix in place, each with its decay."""
+    gram.addmm_(gradient.T, gradient, beta=decays[2])
+    turned, mean = (torch.cat([gradient, momentum.lerp_(gradient, 1 - decays[0])]) @ basis).chunk(2)
+    square.lerp_(turned.square_(), 1 - decays[1])
+    # The momentum is older than the basis, so in a direction of tiny gradients the ratio can be huge.
+    return mean.div_(square.sqrt().add_(1e-15)).clamp_(-1, 1) @ basis.T
 
 
 def _conditioned(gram: Tensor) -> Tensor:

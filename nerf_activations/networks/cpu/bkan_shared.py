@@ -70,7 +70,7 @@ def _forward(
                     value = basis(squeeze * (inputs.at(row, column % plan.period).load() - shift))[0]
                     expansion.store_left(row, column, value, plan.per_word)
             right = Operand.placed(weights, plan.forward_place).offset(start // plan.per_word, 0)
-            matmul(sums, TILE, plan.outputs, [Product(expansion, right, plan.chunk, plan.per_word)], sums)
+            matmul(sums.add, TILE, plan.outputs, [Product(expansion, right, plan.chunk, plan.per_word)])
         sums.copy_out(y, first, rows, plan.shape.outputs)
 
 
@@ -89,7 +89,7 @@ def _backward(
             store_both(left, right, row, column, given)
         for start in span(0, plan.columns, plan.chunk):
             transposed = Operand.placed(weights, plan.backward_place).offset(0, start)
-            matmul(to_expansion, TILE, plan.chunk, [Product(left, transposed, shape.outputs, per_word)])
+            matmul(to_expansion.store, TILE, plan.chunk, [Product(left, transposed, shape.outputs, per_word)])
             for column in span(0, plan.chunk, LANES):
                 place, own = 2 * (start + column), column % plan.period
                 shift, squeeze = (knots + place).load(), (knots + place + LANES).load()
@@ -108,7 +108,7 @@ def _backward(
                 (knot_gradients + place).add(-squeeze * to_shift.load())
                 (knot_gradients + place + LANES).add(to_squeeze.load())
             into = to_weights.offset(start, 0)
-            matmul(into, plan.chunk, plan.outputs, [Product(expansion.transposed, right, TILE, per_word)], into)
+            matmul(into.add, plan.chunk, plan.outputs, [Product(expansion.transposed, right, TILE, per_word)])
         for row in span(0, TILE):
             to_inputs.at(row).store(to_inputs.at(row).load().fold(plan.stride))
         to_inputs.copy_out(x_gradient, first, rows, shape.inputs)

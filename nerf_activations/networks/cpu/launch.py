@@ -11,8 +11,11 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -74,35 +77,45 @@ def launch(kernel: Callable[..., None], plan: Hashable, *arguments: Tensor | int
     """
     tensors = [item for item in arguments if not isinstance(item, int)]
     assert all(x.is_cpu and x.is_contiguous() and x.dtype in (torch.float32, torch.bfloat16) for x in tensors)
-    compiled = _compile(kernel, plan, tuple(isinstance(item, int) for item in arguments))
+    address, _ = _compile(kernel, plan, tuple(isinstance(item, int) for item in arguments))
     words = np.array([item if isinstance(item, int) else item.data_ptr() for item in arguments], dtype=np.int64)
-    _run(compiled.address, words.ctypes.data, use_torch_threads())
+    _run(address, words.ctypes.data, use_torch_threads())
+
+
+_KERNEL = ir.FunctionType(ir.VoidType(), [I64] * 3)
+"""Takes the address of a table of arguments, the thread's index and the number of threads."""
 
 
 @functools.cache
-def _compile(kernel: Callable[..., None], plan: Hashable, is_integer: tuple[bool, ...]) -> Any:
-    signature = types.void(types.int64, types.int64, types.int64)
-
-    def emit(context: Any, into: ir.IRBuilder, _: Any, values: list[ir.Value]) -> Any:
-        builder.set(into)
-        table = into.inttoptr(values[0], I64.as_pointer())
-        words = [into.load(into.gep(table, [I64(index)])) for index in range(len(is_integer))]
-        arguments = [
-            Index(word) if integer else Pointer(into.inttoptr(word, FLOAT.as_pointer()))
-            for word, integer in zip(words, is_integer, strict=True)
-        ]
-        kernel(plan, Thread(Index(values[1]), Index(values[2])), *arguments)
-        return context.get_dummy_value()
-
-    body: Any = intrinsic(lambda _, table, index, count: (signature, emit))
-    return numba.cfunc(signature)(lambda table, index, count: body(table, index, count))
+def _compile(kernel: Callable[..., None], plan: Hashable, is_integer: tuple[bool, ...]) -> tuple[int, object]:
+    """The kernel's address, and the engine that owns its code."""
+    function = ir.Function(ir.Module(), _KERNEL, "kernel")
+    builder.set(into := ir.IRBuilder(function.append_basic_block()))
+    table = into.inttoptr(function.args[0], I64.as_pointer())
+    words = [into.load(into.gep(table, [I64(index)])) for index in range(len(is_integer))]
+    arguments = [
+        Index(word) if integer else Pointer(into.inttoptr(word, FLOAT.as_pointer()))
+        for word, integer in zip(words, is_integer, strict=True)
+    ]
+    kernel(plan, Thread(*map(Index, function.args[1:])), *arguments)
+    into.ret_void()
+    with global_compiler_lock:
+        processor = cpu_target.target_context.codegen().magic_tuple()  # Numba's choice, so NUMBA_CPU_NAME holds
+        machine = llvm.Target.from_triple(processor[0]).create_target_machine(*processor[1:], opt=2, jit=True)
+        module = llvm.parse_assembly(str(function.module))
+        # The kernels are vectorised and unrolled as written.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        engine = llvm.create_mcjit_compiler(module, machine)
+        return engine.get_function_address("kernel"), engine
 
 
 @intrinsic
 def _call(_: Any, address: Any, table: Any, index: Any, count: Any) -> Any:
     def emit(context: Any, into: ir.IRBuilder, _: Any, values: list[ir.Value]) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [I64] * 3)
-        into.call(into.inttoptr(values[0], kind.as_pointer()), values[1:])
+        into.call(into.inttoptr(values[0], _KERNEL.as_pointer()), values[1:])
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 4), emit

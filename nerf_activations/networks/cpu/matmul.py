@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numba
 import torch
 from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
-from nerf_activations.networks.cpu.simd import LANES, Index, register, span
+from nerf_activations.networks.cpu.launch import use_torch_threads
+from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, register, span
 from nerf_activations.networks.cpu.tiles import Operand, pitch
 
 _CHOSEN = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
@@ -33,12 +35,16 @@ class Product:
 
     left: Operand
     right: Operand
-    depth: int
+    depth: int | Index
     per_word: int
 
 
-def matmul(out: Operand, rows: int, columns: int, products: Sequence[Product], start: Operand | None = None) -> None:
-    """`out = start + Σ products`. Rows come in multiples of 8, and columns of 16."""
+Finish = Callable[[Index, Index, list[Lanes]], None]
+"""Takes a row, a column, and the sums of an even number of rows from there, while they are still in registers."""
+
+
+def matmul(out: Finish, rows: int, columns: int, products: Sequence[Product], start: Operand | None = None) -> None:
+    """Hand `start + Σ products` to `out`. Rows come in multiples of 8, and columns of 16."""
     done = 0
     for height, width in _BLOCKS:
         stop = done + (columns - done) // (width * LANES) * width * LANES
@@ -51,20 +57,19 @@ def matmul(out: Operand, rows: int, columns: int, products: Sequence[Product], s
 
 
 def _block(
-    out: Operand, rows: list[Index], columns: list[Index], products: Sequence[Product], start: Operand | None
+    out: Finish, rows: list[Index], columns: list[Index], products: Sequence[Product], start: Operand | None
 ) -> None:
     sums = [[register(start.at(row, column).load() if start else 0) for column in columns] for row in rows]
     for product in products:
-        for step in span(0, -(-product.depth // product.per_word)):
+        for step in span(0, (product.depth + (product.per_word - 1)) // product.per_word):
             rights = [product.right.at(step, column).load() for column in columns]
             for row, row_sums in zip(rows, sums, strict=True):
                 left = product.left.at(row, step).splat()
                 for right, total in zip(rights, row_sums, strict=True):
                     before = total.load()
                     total.store(before.add_dot(left, right) if product.per_word == 2 else before + left * right)
-    for row, row_sums in zip(rows, sums, strict=True):
-        for column, total in zip(columns, row_sums, strict=True):
-            out.at(row, column).store(total.load())
+    for column, column_sums in zip(columns, zip(*sums, strict=True), strict=True):
+        out(rows[0], column, [total.load() for total in column_sums])
 
 
 class Packing:
@@ -90,4 +95,18 @@ class Packing:
     def __call__(self, flat: Tensor) -> Tensor:
         if len(self._pieces) > 1:
             self._pieces = [torch.cat(self._pieces)]
-        return (flat.bfloat16() if self.per_word == 2 else flat).index_select(0, self._pieces[0])
+        return gather(flat.bfloat16() if self.per_word == 2 else flat, self._pieces[0])
+
+
+def gather(values: Tensor, indices: Tensor) -> Tensor:
+    """`values[indices]` for int32 indices, which torch does on one thread."""
+    use_torch_threads()
+    out, bits = values.new_empty(len(indices)), torch.int16 if values.itemsize == 2 else torch.int32
+    _gather(values.detach().view(bits).numpy(), indices.numpy().view("uint32"), out.view(bits).numpy())
+    return out
+
+
+@numba.njit(parallel=True, nogil=True, cache=True)
+def _gather(values: Any, indices: Any, out: Any) -> None:
+    for place in numba.prange(len(indices)):
+        out[place] = values[indices[place]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from nerf_activations.networks.cpu.functions import on_lanes
 from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, zeros
-from nerf_activations.networks.cpu.matmul import Packing, Product, matmul, values_per_word
-from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, register, span, vectors
+from nerf_activations.networks.cpu.matmul import Finish, Packing, Product, gather, matmul, values_per_word
+from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, span, vectors
 from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
 
 HIDDEN = -1
@@ -79,7 +80,7 @@ class _Plan:
         self.width = self.layers[0].width
         self.step = pitch(max(*shape.inputs, *(layer.width for layer in self.layers)))
         self.saved_per_row = (len(self.layers) - 1) * self.width
-        self.num_tiles = 6 + 2 * len(shape.inputs)
+        self.num_tiles = 5 + 2 * len(shape.inputs)
         self.scratch_words = self.num_tiles * TILE * self.step
 
     def _place(self, index: int, weight: Tensor, bias: Tensor) -> _Layer:
@@ -107,8 +108,11 @@ class _Plan:
     def saved_tile(self, saved: Pointer, first: Index, layer: int) -> Operand:
         return Operand(saved + first * self.saved_per_row + layer * TILE * self.width, self.width)
 
-    def values(self, values: Pointer, layer: int) -> list[Lanes]:
-        return [(values + layer * self.shape.num_values + index).splat() for index in range(self.shape.num_values)]
+    def formula(self, values: Pointer, layer: int) -> Callable[[Lanes], list[Lanes]]:
+        """The activation at a layer's parameters; see `on_lanes`."""
+        formula, count = on_lanes(self.shape.source, rough=self.shape.per_word == 2), self.shape.num_values
+        parameters = [(values + layer * count + index).splat() for index in range(count)]
+        return lambda x: formula(x, *parameters)
 
 
 def _forward(
@@ -116,17 +120,29 @@ def _forward(
     values: Pointer, saved: Pointer, out: Pointer, *inputs: Pointer,
 ) -> None:  # fmt: skip
     plan, save = settings
-    shape, per_word, formula = plan.shape, plan.shape.per_word, on_lanes(plan.shape.source)
-    exact, sums, *sources = Operand.tiles(memory, thread, plan.num_tiles, plan.step)
+    shape, per_word = plan.shape, plan.shape.per_word
+    exact, results, *sources = Operand.tiles(memory, thread, plan.num_tiles, plan.step)
+
+    def activate(first: Index, index: int, into: Operand) -> Finish:
+        formula = plan.formula(values, index)
+
+        def finish(row: Index, column: Index, sums: list[Lanes]) -> None:
+            if save:
+                plan.saved_tile(saved, first, index).store(row, column, sums)
+            for each, lanes in enumerate(sums):
+                into.store_left(row + each, column, formula(lanes)[0], per_word)
+
+        return finish
+
     for first in thread.share(rows, TILE):
         for row in span(0, TILE):
             real_row = (first + row).at_most(rows - 1)
-            exact.at(row).store((inputs[0] + real_row * shape.inputs[0]).load(shape.coordinates))
+            if shape.coordinates:
+                exact.at(row).store((inputs[0] + real_row * shape.inputs[0]).load(shape.coordinates))
             for tile, data, width in zip(sources, inputs, shape.inputs, strict=False):
                 for column, count in vectors(width):
                     tile.store_left(row, column, (data + real_row * width + column).load(count), per_word)
         for index, layer in enumerate(plan.layers):
-            last = layer is plan.layers[-1]
             products = (
                 [Product(exact, Operand.placed(floats, layer.exact), shape.coordinates, 1)] if layer.exact else []
             )
@@ -134,15 +150,10 @@ def _forward(
                 if block.source != 0 or block.depth > shape.coordinates:
                     right = Operand.placed(weights, block.forward)
                     products.append(Product(sources[block.source], right, block.depth, per_word))
-            before = plan.saved_tile(saved, first, index) if save and not last else sums
-            matmul(before, TILE, layer.width, products, Operand(floats + layer.bias[0], 0))
-            if not last:
-                parameters = plan.values(values, index)
-                for row in span(0, TILE):
-                    for column in span(0, layer.width, LANES):
-                        after = formula(before.at(row, column).load(), *parameters)[0]
-                        sources[HIDDEN].store_left(row, column, after, per_word)
-        sums.copy_out(out, first, rows, shape.layers[-1][0])
+            finish = results.store if layer is plan.layers[-1] else activate(first, index, results)
+            matmul(finish, TILE, layer.width, products, Operand(floats + layer.bias[0], 0))
+            results, sources[HIDDEN] = sources[HIDDEN], results
+        sources[HIDDEN].copy_out(out, first, rows, shape.layers[-1][0])
 
 
 def _backward(
@@ -151,15 +162,32 @@ def _backward(
 ) -> None:  # fmt: skip
     """`tensors` are the inputs, then their gradients. A delta is the gradient at a layer's weighted sums."""
     plan, wanted = settings
-    shape, per_word, formula = plan.shape, plan.shape.per_word, on_lanes(plan.shape.source)
+    shape, per_word = plan.shape, plan.shape.per_word
     num_inputs, out_width = len(shape.inputs), shape.layers[-1][0]
     left, right, next_left, next_right, *tiles = Operand.tiles(memory, thread, plan.num_tiles, plan.step)
     sources, source_gradients = tiles[: num_inputs + 1], tiles[num_inputs + 1 :]
     gradients = gradients + thread.index * plan.gradients.size
 
     def store_deltas(layer: _Layer, row: Index, column: Index | int, deltas: list[Lanes]) -> None:
-        store_both(next_left, next_right, row, column, deltas)
-        (gradients + layer.bias_gradient + column).add(sum(deltas[1:], deltas[0]))
+        for each in range(0, len(deltas), per_word):
+            store_both(next_left, next_right, row + each, column, deltas[each : each + per_word])
+        (gradients + layer.bias_gradient + column).add(_total(deltas))
+
+    def differentiate(first: Index, index: int) -> Finish:
+        """Takes the gradient at a layer's outputs. Gives its deltas, and those outputs once more."""
+        layer, formula, sums = plan.layers[index], plan.formula(values, index), plan.saved_tile(saved, first, index)
+
+        def finish(row: Index, column: Index, arriving: list[Lanes]) -> None:
+            results = [formula(sums.at(row + each, column).load()) for each in range(len(arriving))]
+            outputs, *slopes = zip(*results, strict=True)
+            deltas, *to_values = ([x * y for x, y in zip(slope, arriving, strict=True)] for slope in slopes)
+            for each in range(0, len(outputs), per_word):
+                sources[HIDDEN].store_right(row + each, column, outputs[each : each + per_word])
+            store_deltas(layer, row, column, deltas)
+            for number, terms in enumerate(to_values if shape.learnt else ()):
+                (gradients + layer.values_gradient + number * LANES).add(_total(terms))
+
+        return finish
 
     for first in thread.share(rows, TILE):
         for tile, data, width in zip(sources, tensors, shape.inputs, strict=False):
@@ -171,35 +199,26 @@ def _backward(
         for index, layer in reversed(list(enumerate(plan.layers))):
             left, right, next_left, next_right = next_left, next_right, left, right
             for block in layer.blocks:
-                if block.source == HIDDEN or wanted[block.source]:
+                if block.source == HIDDEN:
+                    finish = differentiate(first, index - 1)
+                elif wanted[block.source]:
                     into = source_gradients[block.source]
-                    product = Product(left, Operand.placed(weights, block.backward), shape.layers[index][0], per_word)
-                    matmul(into, TILE, padded(block.depth), [product], into if block.source in begun else None)
-                    begun |= {block.source} - {HIDDEN}
-            if index:
-                earlier, before = plan.layers[index - 1], plan.saved_tile(saved, first, index - 1)
-                parameters = plan.values(values, index - 1)
-                totals = [register(0) for _ in parameters if shape.learnt]
-                for row in span(0, TILE, per_word):
-                    for column in span(0, plan.width, LANES):
-                        results = [
-                            formula(before.at(row + each, column).load(), *parameters) for each in range(per_word)
-                        ]
-                        arriving = [source_gradients[HIDDEN].at(row + each, column).load() for each in range(per_word)]
-                        pairs = list(zip(results, arriving, strict=True))
-                        sources[HIDDEN].store_right(row, column, [result[0] for result in results])
-                        store_deltas(earlier, row, column, [result[1] * gradient for result, gradient in pairs])
-                        for number, total in enumerate(totals):
-                            for result, gradient in pairs:
-                                total.add(result[2 + number] * gradient)
-                for number, total in enumerate(totals):
-                    (gradients + earlier.values_gradient + number * LANES).add(total.load())
+                    finish = into.add if block.source in begun else into.store
+                    begun.add(block.source)
+                else:
+                    continue
+                product = Product(left, Operand.placed(weights, block.backward), shape.layers[index][0], per_word)
+                matmul(finish, TILE, padded(block.depth), [product])
             for block in layer.blocks:
                 into = Operand(gradients + block.gradient, layer.width)
                 product = Product(sources[block.source].transposed, right, TILE, per_word)
-                matmul(into, padded(block.depth, 8), layer.width, [product], into)
+                matmul(into.add, padded(block.depth, 8), layer.width, [product])
         for index in begun:
             source_gradients[index].copy_out(tensors[num_inputs + index], first, rows, shape.inputs[index])
+
+
+def _total(terms: list[Lanes]) -> Lanes:
+    return sum(terms[1:], terms[0])
 
 
 _spare: list[Tensor] = []
@@ -240,7 +259,7 @@ class _Fused(torch.autograd.Function):
             ctx.saved, out_gradient.contiguous(), by_thread, *inputs, *input_gradients,
         )  # fmt: skip
         total = by_thread.sum(0)
-        pieces = list(total.index_select(0, plan.gradient_places).split(plan.sizes))
+        pieces = list(gather(total, plan.gradient_places).split(plan.sizes))
         pieces[::2] = [piece.view(size) for piece, size in zip(pieces[::2], plan.shape.layers, strict=True)]
         values_gradient = None
         if ctx.needs_input_grad[2]:

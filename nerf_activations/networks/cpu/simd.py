@@ -7,7 +7,8 @@ Python loop or branch is resolved while compiling. LLVM maps the lanes to whiche
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -25,9 +26,10 @@ class _BFloatType(ir.Type):
         return "bfloat"
 
 
-I64, I32, FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+I64, I32, I16, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
 FLOATS, INTS, BOOLS = (ir.VectorType(kind, LANES) for kind in (FLOAT, I32, ir.IntType(1)))
 _BFLOATS, _BFLOAT_PAIRS = ir.VectorType(_BFloatType(), LANES), ir.VectorType(_BFloatType(), 2 * LANES)
+_INTERLEAVE = ir.VectorType(I32, 2 * LANES)([half * LANES + lane for lane in range(LANES) for half in (0, 1)])
 
 
 def padded(count: int, multiple: int = LANES) -> int:
@@ -41,8 +43,14 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return builder.get().call(cgutils.get_or_insert_function(builder.get().module, kind, name), arguments)
 
 
+@functools.cache
+def constant(kind: ir.VectorType, values: float | tuple[int, ...]) -> ir.Value:
+    """A vector of these values, or of one in every lane. Writing one out takes longer than ten instructions do."""
+    return kind(list(values) if isinstance(values, tuple) else [values] * kind.count)
+
+
 def _mask(count: int) -> ir.Value:
-    return BOOLS([int(lane < count) for lane in range(LANES)])
+    return constant(BOOLS, tuple(int(lane < count) for lane in range(LANES)))
 
 
 def _operator(instruction: str, *head: str, flipped: bool = False, **options: Any) -> Callable[[Any, Any], Any]:
@@ -76,8 +84,8 @@ class Lanes:
     """Sixteen float32 values, or the sixteen results of comparing them."""
 
     def __init__(self, value: Lanes | float | ir.Value) -> None:
-        constant = isinstance(value, int | float)
-        self.value: ir.Value = FLOATS([float(value)] * LANES) if constant else getattr(value, "value", value)  # type: ignore[arg-type]
+        value = constant(FLOATS, float(value)) if isinstance(value, int | float) else value
+        self.value: ir.Value = getattr(value, "value", value)
 
     _FUSE = ("contract", "nsz")
     __add__ = __radd__ = _operator("fadd", flags=_FUSE)
@@ -93,7 +101,7 @@ class Lanes:
         return Lanes(builder.get().fneg(self.value))
 
     def __invert__(self) -> Lanes:
-        return Lanes(builder.get().xor(self.value, BOOLS([1] * LANES)))
+        return Lanes(builder.get().xor(self.value, _mask(LANES)))
 
     def fold(self, period: int = 1) -> Lanes:
         """Sum the lanes that are a multiple of `period` apart, which is a power of two."""
@@ -107,8 +115,8 @@ class Lanes:
         """The first `count` lanes, and 0 in the others."""
         return Lanes(builder.get().select(_mask(count), self.value, Lanes(0).value))
 
-    def shuffle(self, order: list[int]) -> Lanes:
-        return Lanes(builder.get().shuffle_vector(self.value, self.value, INTS(order)))
+    def shuffle(self, order: Iterable[int]) -> Lanes:
+        return Lanes(builder.get().shuffle_vector(self.value, self.value, constant(INTS, tuple(order))))
 
     def add_dot(self, left: Lanes, right: Lanes) -> Lanes:
         """Add the dot product of the two bf16 values in each lane of `left` and `right` (AVX-512 BF16)."""
@@ -117,13 +125,12 @@ class Lanes:
 
     def _as_bf16(self) -> ir.Value:
         rounded = call("llvm.x86.avx512bf16.cvtneps2bf16.512", _BFLOATS, self.value)
-        return builder.get().bitcast(rounded, ir.VectorType(ir.IntType(16), LANES))
+        return builder.get().bitcast(rounded, ir.VectorType(I16, LANES))
 
     def paired_with(self, other: Lanes) -> Lanes:
         """Both rounded to bf16, with this one in the low half of each lane and `other` in the high half."""
-        order = ir.VectorType(I32, 2 * LANES)([half * LANES + lane for lane in range(LANES) for half in (0, 1)])
         emit = builder.get()
-        return Lanes(emit.bitcast(emit.shuffle_vector(self._as_bf16(), other._as_bf16(), order), FLOATS))
+        return Lanes(emit.bitcast(emit.shuffle_vector(self._as_bf16(), other._as_bf16(), _INTERLEAVE), FLOATS))
 
 
 class Pointer:

@@ -49,6 +49,16 @@ class Operand:
     def transposed(self) -> Operand:
         return Operand(self.start, self.column_step, self.row_step)
 
+    def store(self, row: Index, column: Index, rows: Sequence[Lanes]) -> None:
+        """Store consecutive rows."""
+        for index, lanes in enumerate(rows):
+            self.at(row + index, column).store(lanes)
+
+    def add(self, row: Index, column: Index, rows: Sequence[Lanes]) -> None:
+        """Add to consecutive rows."""
+        for index, lanes in enumerate(rows):
+            self.at(row + index, column).add(lanes)
+
     def store_left(self, row: Index | int, column: Index | int, lanes: Lanes, per_word: int) -> None:
         """Store values for a product that sums over their columns."""
         place = self.at(row, column // per_word)
