@@ -135,7 +135,8 @@ def test_training_rays_are_nerfstudios(data, keys):
     assert [path.name for path in dataset.image_filenames[:2]] == ["r_0.png", "r_4.png"]
     expected = dataset.cameras.generate_rays(3).flatten()
     rays = PixelTable(dataset, torch.device("cpu")).rays(3 * 48**2 + torch.arange(48**2))
-    torch.testing.assert_close(rays, (expected.origins, expected.directions))
+    torch.testing.assert_close((rays.origins, rays.directions), (expected.origins, expected.directions))
+    torch.testing.assert_close(rays.pixel_area, expected.pixel_area, rtol=0.03, atol=0)
 
 
 def names(found, split):

@@ -44,6 +44,16 @@ def test_padding_to_a_fixed_budget_changes_no_ray(composite, limit):
     assert_padding_changes_no_ray(marching.march, composite, limit)
 
 
+@pytest.mark.parametrize("limit", [1, 300, 310, 320])
+def test_a_budget_takes_whole_pixels(limit):
+    lattice, rays, offsets = blobs()
+    rays.per_pixel, ends = 4, marching.march(lattice, rays, offsets).starts[4::4]
+    cut, padded = (marching.march(lattice, rays, offsets, Budget(limit, fixed)) for fixed in (False, True))
+    assert len(cut.starts) - 1 == 4 * max(1, (ends <= limit).sum())
+    assert torch.equal(padded.kept, ends <= limit)
+    assert padded.starts[-1] == (ends * padded.kept).max()
+
+
 def test_a_ray_stops_once_it_is_opaque():
     lattice = Lattice(torch.full((3, 3, 3), math.log(10)), 1.0, 0.1, 0.0, 3.5)
     ray = Rays(torch.tensor([[-3.0, 0, 0]]), torch.eye(3)[:1], torch.zeros(1), torch.full((1,), 9.0))

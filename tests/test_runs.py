@@ -113,8 +113,8 @@ def test_a_copy_uses_its_own_weights_and_finds_moved_data(scene, tmp_path, monke
 def test_a_later_format_or_missing_tinycudann_is_named(run, tmp_path):
     text = (run / "config.yml").read_text()
     copy = shutil.copytree(run, tmp_path / "copy")
-    (copy / "config.yml").write_text(text.replace("format_version: 2", "format_version: 3"))
-    with pytest.raises(SystemExit, match="has format 3"):
+    (copy / "config.yml").write_text(text.replace("format_version: 3", "format_version: 4"))
+    with pytest.raises(SystemExit, match="has format 4"):
         evaluate(copy)
     if not torch.cuda.is_available():
         (copy / "config.yml").write_text(
@@ -250,18 +250,20 @@ def test_two_ranks_stay_equal(processes, scene, tmp_path):
     assert not torch.equal(first_errors, second_errors)  # each drew its own rays
 
 
-def test_the_flags_of_a_format_1_run_resume_it_as_it_was(scene, tmp_path):
-    old = SAVED / "format-1/mlp"
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_flags_of_an_older_run_resume_it_as_it_was(version, scene, tmp_path):
+    old = SAVED / f"format-{version}/mlp"
     shape = "num-layers=2 layer-width=12 head-width=8 feature-width=4 direction-frequencies=1"
     flags = f"--load-dir={old}", *(f"--pipeline.model.{flag}" for flag in shape.split())
-    with pytest.raises(SystemExit, match="head-layers is 1 in the checkpoint and 2 here"):
-        train(scene, tmp_path / "a", *flags, "--pipeline.model.head-layers=2", steps=200)
+    with pytest.raises(SystemExit, match=f"head-layers is {version} in the checkpoint and 3 here"):
+        train(scene, tmp_path / "a", *flags, "--pipeline.model.head-layers=3", steps=200)
     assert_same_weights(old, resumed := train(scene, tmp_path / "b", *flags, steps=200))
     config = open_pipeline(resumed / "config.yml").model.config
-    assert (config.head_layers, config.direction_noise) == (1, 0)
+    assert (config.head_layers, config.direction_noise > 0) == (version, version > 1)
+    assert (config.pixel_rays, config.loss_knee) == (1, 0)
 
 
-@pytest.mark.parametrize(("version", "kind"), [(1, "mlp"), (1, "bkan"), (2, "mlp")])
+@pytest.mark.parametrize(("version", "kind"), [(1, "mlp"), (1, "bkan"), (2, "mlp"), (3, "mlp")])
 def test_saved_runs_render_the_same_and_resume(version, kind, scene, tmp_path, monkeypatch):
     """These folders never change. A new format adds its own."""
     monkeypatch.setenv("NERF_ACTIVATIONS_DATA", str(scene))
@@ -284,4 +286,5 @@ def test_saved_runs_render_the_same_and_resume(version, kind, scene, tmp_path, m
     assert checkpoint(run)["step"] == steps + 1
     config = open_pipeline(run / "config.yml").model.config
     assert config.activation == {"mlp": "gaussian", "bkan": "bkan"}[kind]
-    assert (config.head_layers, config.direction_noise > 0) == (version, version > 1)
+    assert (config.head_layers, config.direction_noise > 0) == ((2, True) if version > 1 else (1, False))
+    assert (config.pixel_rays, config.loss_knee > 0) == ((4, True) if version > 2 else (1, False))

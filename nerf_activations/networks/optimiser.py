@@ -15,7 +15,6 @@ from nerf_activations.networks.backend import Kernels, choose_kernels
 Method = Literal["soap", "muon", "adam"]
 
 _MOMENTUM, _SQUARE_DECAY, _GRAM_DECAY = _DECAYS = 0.9, 0.95, 0.99
-_TURN_EVERY = 10
 
 
 @dataclass
@@ -41,7 +40,9 @@ def schedule(step: int, progress: float) -> float:
 class Optimiser:
     """SOAP or Muon for the layers' matrices and Adam for all else, or Adam alone."""
 
-    def __init__(self, groups: Iterable[Group], method: Method, learning_rate: float, kernels: Kernels = "auto") -> None:
+    def __init__(
+        self, groups: Iterable[Group], method: Method, learning_rate: float, kernels: Kernels = "auto"
+    ) -> None:
         self.learning_rate = learning_rate
         self.parts: list[torch.optim.Optimizer] = []
         sorted_groups: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
@@ -140,7 +141,7 @@ class _Soap(_MatrixOptimiser):
     def prepare(self, tensors: Sequence[Tensor]) -> float:
         state = self.state[tensors[0]]
         state["count"] = count = state.get("count", 0) + 1
-        if "basis" in state and (count % _TURN_EVERY == 0 or count == 4):
+        if "basis" in state and (count % (10 if count < 100 else 20) == 0 or count == 4):
             self._turn(state)
         return math.sqrt(1 - _SQUARE_DECAY**count) / (1 - _MOMENTUM**count)
 

@@ -92,13 +92,14 @@ class NetworkSettings:
         tuning = Tuning(rate=0.01) if is_bkan else formula.tuning
         if formula.is_bounded:
             # A fit's gradients are far less noisy than a radiance field's, so it can take longer steps.
-            steepness, boldness = 0.7 if encoded else max(1.0, detail / 2), 1 if side is None else 2
+            steepness = 0.7 if encoded else max(1.0, detail / 2)
+            boldness = 1 if side is None else 1.5 if is_bkan else 2
         else:  # steeper ramps add no detail, and would drown an encoding
             steepness, boldness = 0.075 if encoded else 1.0, 1
         self.fill("first_scale", tuning.first * steepness, 0)
         self.fill("hidden_scale", tuning.hidden * (0.6 if encoded or side else 1), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else min(boldness, 1.5 if is_bkan else 2)), 0)
+        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else boldness), 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):

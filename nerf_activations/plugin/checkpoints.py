@@ -14,9 +14,9 @@ from nerf_activations.errors import UserError
 from nerf_activations.files import write_whole
 from nerf_activations.networks.activations import Activation, get_activation
 from nerf_activations.networks.settings import BKAN
-from nerf_activations.plugin.model_config import FORMAT_1, ActivationModelConfig
+from nerf_activations.plugin.model_config import LATER_SETTINGS, ActivationModelConfig
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Of `config.yml` and of checkpoints. A change that older files cannot meet needs a new number and a migration."""
 
 HEADER = "nerf_activations"
@@ -51,7 +51,7 @@ def header(config: ActivationModelConfig) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "flags": flags,
         "formulas": torch.stack([_probe(get_activation(each.formula_source)) for each in (config, config.head)]),
-        "measured": {name: getattr(config, name) for name in ("num_frequencies", "grid_resolution", *FORMAT_1)},
+        "measured": {name: getattr(config, name) for name in ("num_frequencies", "grid_resolution", *LATER_SETTINGS)},
     }
 
 
@@ -59,10 +59,8 @@ def _checked(saved: dict[str, Any] | None) -> dict[str, Any]:
     if saved is None:
         raise UserError("the checkpoint was not written by a nerf-activations method")
     check_version(saved["version"], "the checkpoint")
-    if saved["version"] == 1:
-        flags = saved["flags"] | {"head_layers": str(FORMAT_1["head_layers"])}
-        return saved | {"flags": flags, "measured": saved["measured"] | FORMAT_1}
-    return saved
+    flags = {"head_layers": str(LATER_SETTINGS["head_layers"])} | saved["flags"]
+    return saved | {"flags": flags, "measured": LATER_SETTINGS | saved["measured"]}
 
 
 def check_fits(saved: dict[str, Any] | None, config: ActivationModelConfig) -> None:

@@ -49,7 +49,7 @@ class SceneDataManagerConfig(VanillaDataManagerConfig):
     trailing_parser: TrailingParser = field(default_factory=NoParserConfig)
     """A trailing blender-data or nerfstudio-data is accepted, and its options apply to our parser."""
     train_num_rays_per_batch: int | None = None  # type: ignore[assignment]
-    """A fixed number of rays a step. By default as many as fill --pipeline.model.samples-per-step."""
+    """A fixed number of pixels a step. By default as many as fill --pipeline.model.samples-per-step."""
     draw_by_error: bool = True
     """Draw pixels more often where the error is high."""
     masks_on_gpu: Suppress[bool] = False
@@ -157,7 +157,6 @@ class SceneDataManager(VanillaDataManager):
 
 
 def _batch(table: PixelTable, pixels: Tensor, chances: Tensor) -> tuple[RayBundle, dict[str, Any]]:
-    origins, directions = table.rays(pixels)
     valid = torch.ones_like(chances) if table.valid is None else table.valid[pixels].float()
     batch = {"rgba": table.rgba.index_select(0, pixels), "pixels": pixels, "chances": chances, "valid": valid}
-    return RayBundle(origins, directions, pixel_area=origins.new_ones(len(pixels), 1)), batch
+    return table.rays(pixels), batch

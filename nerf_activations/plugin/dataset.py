@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from nerfstudio.cameras.rays import RayBundle
 from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
 from nerfstudio.data.datasets.base_dataset import InputDataset
 from torch import Tensor
@@ -67,8 +68,8 @@ class PixelTable:
             self._directions = torch.cat(list(tables.values()))
             self._offsets = torch.tensor([offsets[lens] for lens in self._lenses], device=device)
 
-    def rays(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Origins and unit directions of the rays through the centres of these pixels."""
+    def rays(self, pixels: Tensor) -> RayBundle:
+        """The rays through the centres of these pixels."""
         images = torch.searchsorted(self.starts, pixels, right=True) - 1
         within = pixels - self.starts.index_select(0, images)
         if self._directions is None:
@@ -77,4 +78,4 @@ class PixelTable:
         else:
             local = self._directions.index_select(0, within + self._offsets.index_select(0, images))
         poses = self._poses.index_select(0, images)
-        return poses[:, :, 3], (poses[:, :, :3] * local[:, None]).sum(2)
+        return RayBundle(poses[:, :, 3], (poses[:, :, :3] * local[:, None, :3]).sum(2), pixel_area=local[:, 3:])

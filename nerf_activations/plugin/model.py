@@ -24,6 +24,7 @@ from nerf_activations.plugin.hash_grid import HashGrid, check_available
 from nerf_activations.plugin.rays import is_central, lenses, local_directions
 from nerf_activations.plugin.samplers import HierarchicalSampler, OccupancySampler, ProposalSampler, Rendering, Sampler
 from nerf_activations.plugin.viewer import SceneView
+from nerf_activations.rendering import subpixels
 from nerf_activations.rendering.compositing import accumulate
 from nerf_activations.rendering.field import RadianceField
 from nerf_activations.rendering.marching import Budget, Rays
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 ON_REQUEST = {"normals": 3, "lipschitz": 1}
 """Outputs that cost more than the picture does, and their channels."""
 _SAMPLES_PER_CHUNK = 1 << 19
+_SPLIT_FROM = 0.8
+"""The share of training that reads pixels at their centres alone, which covers four times as many."""
 
 
 class ActivationModel(Model):
@@ -65,6 +68,10 @@ class ActivationModel(Model):
         self.has_alpha = False
         """Whether the images say how opaque each ray is."""
         self.budget: Budget | None = None
+        self.rays_in_training = 1
+        """Rays in each pixel of the present training step."""
+        self.footprint = 0.0
+        """The typical width of a training pixel at the middle of the box."""
         self.view = SceneView(self._home_view)
 
     def _new_field(self) -> RadianceField:
@@ -92,6 +99,10 @@ class ActivationModel(Model):
         """The field's lengths over the user's."""
         return 2 / (self.box[1] - self.box[0]).max()
 
+    @property
+    def pixel_rays(self) -> int:
+        return self.config.pixel_rays or 1
+
     def _home_view(self) -> tuple[Tensor, Tensor, Tensor, float | None]:
         if isinstance(self.sampler, ProposalSampler):
             return self.home[2], self.home[0], self.home[1], None
@@ -106,6 +117,7 @@ class ActivationModel(Model):
     def advance(self, step: int, progress: float, samples: int) -> bool:
         """Get ready for a training step of so many samples. Returns whether any buffer was replaced."""
         self.field.advance(progress)
+        self.rays_in_training = self.pixel_rays if progress >= _SPLIT_FROM else 1
         return self.sampler.advance(self.field, step, progress, samples)
 
     def extend_grids(self, progress: float) -> bool:
@@ -119,27 +131,30 @@ class ActivationModel(Model):
         return bool(small)
 
     def render(self, bundle: RayBundle) -> Rendering:
-        return self._render(bundle.origins, bundle.directions, bundle.nears, bundle.fars)
+        """Pixels of the data."""
+        return self._render(bundle, self.rays_in_training if self.training else self.pixel_rays)
 
-    def _render(self, origins: Tensor, directions: Tensor, nears: Tensor | None, fars: Tensor | None) -> Rendering:
-        scale, count = self.scale, len(origins)
+    def _render(self, bundle: RayBundle, per_pixel: int) -> Rendering:
+        scale, count = self.scale, len(bundle)
         rays = Rays(
-            (origins.float() - self.box.mean(0)) * scale,
-            directions.float(),
-            scale.new_zeros(count) if nears is None else nears[:, 0].float() * scale,
-            scale.new_full((count,), 1e10) if fars is None else fars[:, 0].float() * scale,
+            (bundle.origins.float() - self.box.mean(0)) * scale,
+            bundle.directions.float(),
+            scale.new_zeros(count) if bundle.nears is None else bundle.nears[:, 0].float() * scale,
+            scale.new_full((count,), 1e10) if bundle.fars is None else bundle.fars[:, 0].float() * scale,
         )
+        if per_pixel > 1:
+            rays = subpixels.split(rays, subpixels.pixel_widths(bundle.pixel_area), self.home[1])
         return self.sampler(self.field, rays, self.budget if self.training else None, self.config.gradient_share)
 
     def errors(self, sums: Tensor, rgba: Tensor) -> tuple[Tensor, Tensor]:
-        """Each ray's squared error as it is scored, and its loss, which also counts any known opacity."""
+        """Each pixel's squared error as it is scored, and its loss, which also counts any known opacity."""
         truth = rgba[: len(sums)] / 255
         colour, opacity = sums[:, :3] - truth[:, :3] * truth[:, 3:], sums[:, 3:4] - truth[:, 3:]
         scored = (colour - opacity * self.background).square().mean(1)
         return scored, scored + self.config.opacity_loss * opacity[:, 0].square() if self.has_alpha else scored
 
     def get_loss_dict(self, outputs: Any, batch: Any, metrics_dict: Any = None) -> dict[str, Tensor]:
-        """`outputs` is a `Rendering`. Each ray's errors go into `metrics_dict`."""
+        """`outputs` is a `Rendering`. Each pixel's errors go into `metrics_dict`."""
         valid = outputs.counted(batch["valid"])
         # The draw favours large errors. Weighting undoes a part of that, and leaves the rest as emphasis.
         weights = valid * batch["chances"][: len(valid)] ** -0.25
@@ -147,14 +162,19 @@ class ActivationModel(Model):
         scored, loss = self.errors(outputs.sums, batch["rgba"])
         if metrics_dict is not None:
             metrics_dict.update(scored=scored.detach(), loss=loss.detach() * valid)
-        losses = {"rgb_loss": loss @ weights, **outputs.losses}
+        losses = {"rgb_loss": self._softened(loss) @ weights, **outputs.losses}
         if outputs.coarse_sums is not None:
-            losses["rgb_loss_coarse"] = self.errors(outputs.coarse_sums, batch["rgba"])[1] @ weights
+            losses["rgb_loss_coarse"] = self._softened(self.errors(outputs.coarse_sums, batch["rgba"])[1]) @ weights
         return losses
 
+    def _softened(self, squares: Tensor) -> Tensor:
+        """Charbonnier's loss: the square of a small error, and in proportion to a large one."""
+        knee = self.config.loss_knee
+        return 2 * squares / (1 + (1 + squares / knee**2).sqrt()) if knee else squares
+
     def get_outputs(self, ray_bundle: RayBundle) -> dict[str, Any]:  # type: ignore[override]
-        """Exporters call the model directly, and want normals."""
-        return self._outputs(self.render(ray_bundle), ray_bundle.origins, () if self.training else ["normals"])
+        """Exporters call the model directly, and want normals, and the depth of one ray."""
+        return self._outputs(self._render(ray_bundle, 1), ray_bundle.origins, () if self.training else ["normals"])
 
     def _outputs(self, rendering: Rendering, origins: Tensor, extras: Iterable[str]) -> dict[str, Tensor]:
         colour, opacity, distance = rendering.sums.split([3, 1, 1], dim=1)
@@ -179,25 +199,27 @@ class ActivationModel(Model):
         if obb_box is not None or not is_central(lens):
             return super().get_outputs_for_camera(camera, obb_box)
         pose = camera.camera_to_worlds.reshape(-1, 3, 4)[0].float().to(self.device)
-        directions = nn.functional.normalize(local_directions(lens, self.device) @ pose[:, :3].T, dim=1)
-        return self._image((int(lens[1]), int(lens[0])), camera.device, pose[:, 3].expand_as(directions), directions)
+        local, areas = local_directions(lens, self.device).split(3, dim=1)
+        directions = nn.functional.normalize(local @ pose[:, :3].T, dim=1)
+        bundle = RayBundle(pose[:, 3].expand_as(directions), directions, areas)
+        return self._image((int(lens[1]), int(lens[0])), camera.device, bundle)
 
     @torch.no_grad()
     def get_outputs_for_camera_ray_bundle(self, camera_ray_bundle: RayBundle) -> dict[str, Tensor]:
-        flat = camera_ray_bundle.flatten()
-        device = flat.origins.device
-        return self._image(camera_ray_bundle.shape, device, flat.origins, flat.directions, flat.nears, flat.fars)
+        return self._image(camera_ray_bundle.shape, camera_ray_bundle.origins.device, camera_ray_bundle.flatten())
 
-    def _image(self, shape: Iterable[int], device: torch.device | str, *columns: Tensor | None) -> dict[str, Tensor]:
+    def _rays_needed(self, bundle: RayBundle) -> int:
+        """One ray will do for a pixel that is no more than a quarter of a training pixel, or nearly."""
+        distance = (bundle.origins[0].to(self.device) - self.box.mean(0)).norm()
+        footprint = float(subpixels.pixel_widths(bundle.pixel_area.max())) * float(distance)
+        return self.pixel_rays if footprint > 0.55 * self.footprint else 1
+
+    def _image(self, shape: Iterable[int], device: torch.device | str, bundle: RayBundle) -> dict[str, Tensor]:
         requested = [*requested_outputs(), *self.view.shown_outputs()]
         extras = {name.removeprefix("raw-") for name in requested}
-        parts = []
-        for rows in self.chunks(torch.Size(shape).numel()):
-            origins, directions, nears, fars = (
-                x if x is None else x[rows].to(self.device) for x in (*columns, None, None)[:4]
-            )
-            assert origins is not None and directions is not None
-            parts.append(self._outputs(self._render(origins, directions, nears, fars), origins, extras))
+        per_pixel = self._rays_needed(bundle)
+        chunks = (bundle[rows].to(self.device) for rows in self.chunks(len(bundle), per_pixel))
+        parts = [self._outputs(self._render(chunk, per_pixel), chunk.origins, extras) for chunk in chunks]
         outputs = {key: torch.cat([part[key] for part in parts]).view(*shape, -1).to(device) for key in parts[0]}
         if "lipschitz" in outputs and "raw-lipschitz" not in requested:  # colour maps take [0, 1]
             outputs["lipschitz"] /= outputs["lipschitz"].max().clamp(min=1e-12)
@@ -206,9 +228,10 @@ class ActivationModel(Model):
                 outputs.setdefault(name, outputs["rgb"].new_zeros(1).expand(*shape, channels))
         return outputs
 
-    def chunks(self, count: int) -> list[slice]:
-        """Slices of `count` rays that are small enough to render at once."""
-        size = min(self.config.eval_num_rays_per_chunk, _SAMPLES_PER_CHUNK // self.sampler.samples_per_ray)
+    def chunks(self, count: int, per_pixel: int) -> list[slice]:
+        """Slices of `count` pixels that are small enough to render at once."""
+        rays = min(self.config.eval_num_rays_per_chunk, _SAMPLES_PER_CHUNK // self.sampler.samples_per_ray)
+        size = max(1, rays // per_pixel)
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def get_rgba_image(self, outputs: dict[str, Tensor], output_name: str = "rgb") -> Tensor:
@@ -234,8 +257,8 @@ class ActivationModel(Model):
 
 
 def _blend(rendering: Rendering, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Σ w f(position) along each ray, evaluating `function` only at the samples that count."""
+    """Σ w f(position) over each pixel, evaluating `function` only at the samples that count."""
     (visible,) = (rendering.weights > 0.01).nonzero(as_tuple=True)
     values = torch.cat([function(chunk) for chunk in rendering.samples.positions[visible].split(1 << 14)])
     spread = values.new_zeros(len(rendering.weights), values.shape[1]).index_copy(0, visible, values)
-    return accumulate(rendering.weights, spread, rendering.samples)
+    return subpixels.merge(accumulate(rendering.weights, spread, rendering.samples), rendering.per_pixel)

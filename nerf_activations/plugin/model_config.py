@@ -15,8 +15,8 @@ from nerf_activations.plugin.hash_grid import Implementation, best_implementatio
 from nerf_activations.plugin.model import ActivationModel
 from nerf_activations.rendering.field import FieldSettings
 
-FORMAT_1 = {"head_layers": 1, "direction_noise": 0.0}
-"""How runs of format 1, which lack these settings, were trained."""
+LATER_SETTINGS = {"head_layers": 1, "direction_noise": 0.0, "pixel_rays": 1, "loss_knee": 0.0}
+"""How a run was trained if its format lacks one of these. Format 2 brought the first two, and format 3 the rest."""
 
 
 @dataclass
@@ -35,6 +35,12 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     """How many times larger the last step is than the first."""
     gradient_share: float = 0.25
     """The share of samples that the backward pass visits, drawn by the size of their gradient."""
+    pixel_rays: Literal[1, 4] | None = None
+    """Rays that are averaged in a pixel, in renders and in the last fifth of training. By default 4 with the occupancy
+    sampler if the scene is at most 400 pixels across."""
+    loss_knee: float | None = None
+    """Errors larger than this count by their size, not its square; 0 for never. By default 0.01 √views
+    where a hull is carved, else 0."""
     opacity_loss: float = 0.1
     """The weight of the squared error in opacity, for images with alpha."""
     softness_loss: float = 3e-4
@@ -58,7 +64,7 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Runs as `config.yml` is read."""
-        self.__dict__.update(FORMAT_1 | state)
+        self.__dict__.update(LATER_SETTINGS | state)
 
     def resolve_model(self, device_type: str, seconds: float | None = None) -> None:
         """Check every value, and fill in all that do not follow the data. `seconds` is the budget, if it is in time."""
@@ -76,8 +82,11 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
         self.fill("extend_at", None, 0, 1)
         self.fill("hash_log2_size", None, 8, 24)
         self.fill("eval_num_rays_per_chunk", None, 1)
-        if self.grid_resolution is not None:
-            self.fill("grid_resolution", None, 4, 512)
+        for name, limits in {"grid_resolution": (4, 512), "loss_knee": (0, 100)}.items():
+            if getattr(self, name) is not None:
+                self.fill(name, None, *limits)
+        if self.pixel_rays not in (None, 1, 4):
+            raise UserError(f"pixel-rays must be 1 or 4, not {self.pixel_rays}")
         if self.extend_to_nodes is not None:
             self.fill("extend_to_nodes", None, self.num_nodes + 1, MAX_NODES)
             if BKAN not in (self.activation, self.head_activation):

@@ -17,6 +17,7 @@ from nerf_activations.plugin import checkpoints, scene
 from nerf_activations.plugin.datamanager import SceneDataManager, SceneDataManagerConfig
 from nerf_activations.plugin.model import ActivationModel
 from nerf_activations.plugin.model_config import ActivationModelConfig
+from nerf_activations.rendering.hull import pixel_footprint
 from nerf_activations.rendering.marching import Budget
 
 _MAX_RAYS = 1 << 16
@@ -76,15 +77,16 @@ class ActivationPipeline(VanillaPipeline):
         if found:
             self.model.place(found, data.train_dataset.cameras.camera_to_worlds)
         self.model.to(device)
-        self._share_box()
+        self._follow_box()
 
     @property
     def model(self) -> ActivationModel:
         return self._model
 
-    def _share_box(self) -> None:
-        """`ns-export tsdf` takes its volume from the parser's box."""
-        box = self.model.box.cpu()
+    def _follow_box(self) -> None:
+        """Set what depends on the model's box. `ns-export tsdf` takes its volume from the parser's."""
+        box, cameras = self.model.box.cpu(), self.datamanager.train_dataset.cameras
+        self.model.footprint = pixel_footprint(cameras.camera_to_worlds, cameras.fx.flatten(), box)
         self.model.scene_box.aabb = self.datamanager.train_dataparser_outputs.scene_box.aabb = box + 0.03 * (
             box - box.flip(0)
         )
@@ -100,7 +102,7 @@ class ActivationPipeline(VanillaPipeline):
                 self.model.load_state_dict(weights, strict=True)
             except RuntimeError as error:
                 raise UserError(f"the checkpoint does not fit the model: {' '.join(str(error).split())}") from error
-        self._share_box()
+        self._follow_box()
         self.warm_up()
 
     @torch.no_grad()
@@ -138,10 +140,11 @@ class ActivationPipeline(VanillaPipeline):
         return model.advance(step, progress, samples)
 
     def size_batch(self, samples_per_ray: float) -> None:
-        """From now on draw a few more rays than fit the budget, since the marcher stops there."""
+        """From now on draw a few more pixels than fit the budget, since the marcher stops there."""
         if budget := self.model.budget:
             rays = self.datamanager.get_train_rays_per_batch()
-            fitting = min(budget.samples / max(samples_per_ray, 1e-3), 4 * rays + 16, _MAX_RAYS)
+            samples_per_pixel = samples_per_ray * self.model.rays_in_training
+            fitting = min(budget.samples / max(samples_per_pixel, 1e-3), 4 * rays + 16, _MAX_RAYS)
             if not budget.fixed:
                 self.datamanager.set_train_rays_per_batch(int(1.03 * fitting) + 1)
             elif not fitting <= rays <= 1.25 * fitting + 1:  # each new shape costs a capture
@@ -168,7 +171,8 @@ class ActivationPipeline(VanillaPipeline):
         """The error over the fixed rays of the val views."""
         self.eval()
         bundle, batch = self.datamanager.next_eval(step)
-        sums = torch.cat([self.model.render(bundle[rows]).sums for rows in self.model.chunks(len(bundle))])
+        chunks = self.model.chunks(len(bundle), self.model.pixel_rays)
+        sums = torch.cat([self.model.render(bundle[rows]).sums for rows in chunks])
         self.train()
         error = self.model.errors(sums, batch["rgba"])[0] @ batch["valid"] / batch["valid"].sum()
         return None, {"rgb_loss": error}, {"psnr": decibels(float(error))}

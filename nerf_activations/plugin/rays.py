@@ -31,16 +31,17 @@ def is_pinhole(lens: Lens) -> bool:
 
 @functools.lru_cache(maxsize=2)
 def local_directions(lens: Lens, device: torch.device) -> Tensor:
-    """Each pixel's unit direction in the camera's own frame, as (height × width, 3)."""
+    """Each pixel's unit direction in the camera's own frame and then its solid angle, as (height × width, 4)."""
     width, height, kind, fx, fy, cx, cy, *distortion = lens
     if is_pinhole(lens):
         rows, columns = torch.arange(height, device=device)[:, None], torch.arange(width, device=device)
-        return pinhole_directions(torch.tensor(lens[3:7], device=device), rows, columns).view(-1, 3)
+        return pinhole_directions(torch.tensor(lens[3:7], device=device), rows, columns).view(-1, 4)
     camera = Cameras(
         torch.eye(4)[None, :3], fx, fy, cx, cy, int(width), int(height),
         distortion_params=torch.tensor([distortion]) if any(distortion) else None, camera_type=CameraType(int(kind)),
     )  # fmt: skip
-    return camera.to(device).generate_rays(0).directions.reshape(-1, 3)
+    bundle = camera.to(device).generate_rays(0)
+    return torch.cat([bundle.directions, bundle.pixel_area], dim=-1).reshape(-1, 4)
 
 
 def pinhole_directions(intrinsics: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -48,4 +49,4 @@ def pinhole_directions(intrinsics: Tensor, rows: Tensor, columns: Tensor) -> Ten
     fx, fy, cx, cy = intrinsics.unbind(-1)
     x, y = torch.broadcast_tensors((columns + 0.5 - cx) / fx, (cy - 0.5 - rows) / fy)
     scale = (x * x + y * y + 1).rsqrt()
-    return torch.stack([x * scale, y * scale, -scale], dim=-1)
+    return torch.stack([x * scale, y * scale, -scale, scale**3 / (fx * fy)], dim=-1)

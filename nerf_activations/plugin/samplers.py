@@ -20,26 +20,29 @@ from nerf_activations.rendering import compositing
 from nerf_activations.rendering.field import RadianceField
 from nerf_activations.rendering.marching import Budget, Rays, Samples, clip_to_box
 from nerf_activations.rendering.occupancy import OccupancyGrid
+from nerf_activations.rendering.subpixels import merge
 
 
 @dataclass
 class Rendering:
-    """The result for the leading rays of a batch: all of them, unless a sample budget ran out."""
+    """The result for the leading pixels of a batch: all of them, unless a sample budget ran out."""
 
     sums: Tensor
-    """As `compositing.composite`."""
+    """As `compositing.composite`, with a row for each pixel."""
     weights: Tensor
     samples: Samples
+    per_pixel: int
+    """Rays in each pixel."""
     coarse_sums: Tensor | None = None
     losses: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def num_rays(self) -> Tensor | int:
         kept = self.samples.kept
-        return len(self.sums) if kept is None else kept.sum().clamp(min=1)
+        return self.per_pixel * (len(self.sums) if kept is None else kept.sum().clamp(min=1))
 
     def counted(self, valid: Tensor) -> Tensor:
-        """From a weight for each ray of the batch, one for each row of `sums`: 0 where the ray was not rendered."""
+        """From a weight for each pixel of the batch, one for each row of `sums`: 0 where it was not rendered."""
         return valid[: len(self.sums)] if self.samples.kept is None else valid * self.samples.kept
 
 
@@ -78,11 +81,15 @@ class OccupancySampler(Sampler):
         return self.grid.advance(radiance.log_density, step, progress, budget)
 
     def forward(self, radiance: RadianceField, rays: Rays, budget: Budget | None, share: float) -> Rendering:
-        offsets = torch.rand_like(rays.nears) if self.training else torch.full_like(rays.nears, 0.5)
-        samples = self.grid.march(rays, offsets, budget)
+        firsts = rays.nears[:: rays.per_pixel, None]
+        shifts = torch.rand_like(firsts) if self.training else torch.full_like(firsts, 0.5)
+        # A pixel's rays fill each other's gaps.
+        offsets = (shifts + torch.arange(rays.per_pixel, device=shifts.device)) / rays.per_pixel
+        samples = self.grid.march(rays, offsets.flatten(), budget)
         density, colour = radiance(samples.positions, samples.directions, share)
         composite = compositing.implementation(choose_kernels(self.kernels, density))
-        rendering = Rendering(*composite(density * self.grid.lattice.step, colour, samples), samples)
+        sums, weights = composite(density * self.grid.lattice.step, colour, samples)
+        rendering = Rendering(merge(sums, rays.per_pixel), weights, samples, rays.per_pixel)
         if self.training and self.softness:
             excess = (density.log() - self.log_ceiling).relu()
             if samples.kept is not None:
@@ -188,4 +195,4 @@ def _composite(placed: RaySamples, samples: Samples, density: Tensor, colour: Te
     """Also returns the weights in nerfstudio's shape, with their gradient."""
     weights = placed.get_weights(density.view(*placed.shape, 1))
     sums = (weights * compositing.sample_values(colour, samples).view(*placed.shape, -1)).sum(1)
-    return Rendering(sums, weights.detach().flatten(), samples), weights
+    return Rendering(sums, weights.detach().flatten(), samples, 1), weights

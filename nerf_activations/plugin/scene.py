@@ -14,6 +14,7 @@ from nerf_activations.errors import UserError
 from nerf_activations.networks.settings import BKAN
 from nerf_activations.plugin.datamanager import SceneDataManager
 from nerf_activations.plugin.rays import is_pinhole, lenses
+from nerf_activations.rendering import subpixels
 from nerf_activations.rendering.hull import View, find_box, focus_box, pixel_footprint
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Scene:
 def choose_sampler(config: ActivationModelConfig, data: SceneDataManager) -> None:
     if config.sampler == "auto":
         config.sampler = "proposal" if data.dataparser.kind == "capture" else "occupancy"
+    if config.pixel_rays == subpixels.RAYS and config.sampler != "occupancy":
+        raise UserError(f"pixel-rays {config.pixel_rays} needs the occupancy sampler, and this is {config.sampler}")
 
 
 def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
@@ -75,5 +78,9 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), finest), 4)
     config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
     config.fill("direction_noise", 2 / math.sqrt(len(poses)), 0)
+    # With no hull to say where the object is, a knee lets the field write all of it off as outliers.
+    config.fill("loss_knee", 0.01 * math.sqrt(len(poses)) if silhouettes and config.sampler == "occupancy" else 0.0, 0)
+    # In larger images the field is blurrier than a pixel anyway.
+    config.fill("pixel_rays", subpixels.RAYS if config.sampler == "occupancy" and pixels <= 400 else 1, 1)
     config.fill("head_layers", 1 if config.head_activation == BKAN else 2, 1)
     return Scene(box, silhouettes)

@@ -39,7 +39,8 @@ class Stepper:
         self.optimiser.prepare(step, progress)
         if self._replay is None:
             return self._work()
-        return self._replay((self._changes, model.budget, self.pipeline.datamanager.get_train_rays_per_batch()))
+        pixels = self.pipeline.datamanager.get_train_rays_per_batch()
+        return self._replay((self._changes, model.budget, pixels, model.rays_in_training))
 
     def _work(self) -> Results:
         _, losses, metrics = self.pipeline.get_train_loss_dict(0)

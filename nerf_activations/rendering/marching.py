@@ -18,6 +18,8 @@ class Rays:
     directions: Tensor
     nears: Tensor
     fars: Tensor
+    per_pixel: int = 1
+    """So many consecutive rays belong to one pixel."""
 
 
 @dataclass
@@ -30,13 +32,15 @@ class Samples:
     starts: Tensor
     """Ray r has samples `starts[r]` up to `starts[r + 1]`."""
     kept: Tensor | None = None
-    """Under a fixed budget, the rays that fit it. The others have no samples, and padding follows the last sample."""
+    """Under a fixed budget, the pixels that fit it. The others have no samples, and padding follows the last one."""
 
     @functools.cached_property
     def ray_indices(self) -> Tensor:
-        return ray_indices(self.starts, len(self.distances))
+        """The ray of each sample. Padding counts as the last ray's."""
+        places = torch.arange(len(self.distances), device=self.starts.device)
+        return torch.searchsorted(self.starts[1:-1], places, right=True)
 
-    @property
+    @functools.cached_property
     def real(self) -> Tensor:
         """Which samples are not padding."""
         return torch.arange(len(self.distances), device=self.starts.device) < self.starts[-1]
@@ -44,7 +48,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Budget:
-    """A limit on the samples of a batch. As many leading rays as fit it are marched."""
+    """A limit on the samples of a batch. As many leading pixels as fit it are marched."""
 
     samples: int
     fixed: bool = False
@@ -81,27 +85,23 @@ def clip_to_box(rays: Rays, half_size: Tensor) -> tuple[Tensor, Tensor]:
     return torch.maximum((middle - half).amax(-1), rays.nears), torch.minimum((middle + half).amin(-1), rays.fars)
 
 
-def allot(counts: Tensor, budget: Budget | None) -> tuple[Tensor, Tensor | None, int]:
+def allot(counts: Tensor, budget: Budget | None, per_pixel: int) -> tuple[Tensor, Tensor | None, int]:
     """`starts`, `kept` and the number of samples, for rays that want `counts` samples each."""
     starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
     if budget and budget.fixed:
-        fits = starts <= budget.samples
-        return torch.minimum(starts, (starts * fits).max()), fits[1:], budget.samples
-    if budget:  # at least one ray
-        starts = starts[: max(2, int(torch.searchsorted(starts, budget.samples, right=True)))]
+        fits = (ends := starts[::per_pixel]) <= budget.samples
+        return torch.minimum(starts, (ends * fits).max()), fits[1:], budget.samples
+    if budget:  # at least one pixel
+        pixels = (int(torch.searchsorted(starts, budget.samples, right=True)) - 1) // per_pixel
+        starts = starts[: max(1, pixels) * per_pixel + 1]
     return starts, None, int(starts[-1])
-
-
-def ray_indices(starts: Tensor, total: int) -> Tensor:
-    """The ray of each of `total` samples. Padding counts as the last ray's."""
-    return torch.searchsorted(starts[1:-1], torch.arange(total, device=starts.device), right=True)
 
 
 def along(rays: Rays, distances: Tensor, starts: Tensor, kept: Tensor | None) -> Samples:
     """The samples at these distances. Padding lies at the origin, where any field is defined."""
-    ray = ray_indices(starts, len(distances))
-    directions = rays.directions[ray]
-    samples = Samples(rays.origins[ray] + distances[:, None] * directions, directions, distances, starts, kept)
+    samples = Samples(rays.origins, rays.directions, distances, starts, kept)
+    samples.directions = rays.directions[samples.ray_indices]
+    samples.positions = rays.origins[samples.ray_indices] + distances[:, None] * samples.directions
     if kept is not None:
         samples.positions *= samples.real[:, None]
     return samples
@@ -120,7 +120,7 @@ def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: Budget | None =
     keep = (distances < leave[:, None]) & (cached > lattice.threshold)
     depth = torch.where(keep, cached.exp() * lattice.step, 0).cumsum(1)
     keep[:, 1:] &= depth[:, :-1] < lattice.opaque
-    starts, kept, total = allot(keep.sum(1), budget)
+    starts, kept, total = allot(keep.sum(1), budget, rays.per_pixel)
     counted = keep.flatten().cumsum(0)
     chosen = torch.searchsorted(counted[:-1], torch.arange(total, device=counted.device), right=True)
     return along(rays, distances.flatten()[chosen], starts, kept)

@@ -102,13 +102,15 @@ def _write(
 def march(lattice: Lattice, blocks: Tensor, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
     """`blocks` is the lattice's `clearance`."""
     use_torch_threads()
-    origins, directions, nears, fars, shifts = (x.contiguous().numpy() for x in (*vars(rays).values(), offsets))
+    tensors = rays.origins, rays.directions, rays.nears, rays.fars, offsets
+    origins, directions, nears, fars, shifts = (x.contiguous().numpy() for x in tensors)
     firsts, counts = np.empty(len(origins)), np.empty(len(origins), np.int64)
     bits = np.empty((len(origins), int(2 * math.hypot(*lattice.half_size) / lattice.step) // 64 + 1), np.int64)
     settings = lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
     grids = lattice.log_density.numpy(), blocks.numpy()
     _find(*grids, *settings, origins, directions, nears, fars, shifts, firsts, bits, counts)
-    starts, kept, total = allot(torch.from_numpy(counts), budget)
-    outputs = torch.zeros(total, 3), torch.zeros(total, 3), torch.zeros(total)
+    starts, kept, total = allot(torch.from_numpy(counts), budget, rays.per_pixel)
+    new = torch.empty if kept is None else torch.zeros
+    outputs = new(total, 3), new(total, 3), new(total)
     _write(origins, directions, firsts, bits, starts.numpy(), lattice.step, *(output.numpy() for output in outputs))
     return Samples(*outputs, starts, kept)

@@ -77,7 +77,7 @@ def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: Budget | None =
     settings = *lattice.log_density.shape, lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
     counts = torch.empty(len(enter), dtype=torch.int64, device=enter.device)
     march_kernel[(triton.cdiv(len(counts), _RAYS),)](*inputs, counts, enter, len(counts), *settings, False, _RAYS)
-    starts, kept, total = allot(counts, budget)
+    starts, kept, total = allot(counts, budget, rays.per_pixel)
     count, distances = len(starts) - 1, enter.new_zeros(total + 1)  # an empty tensor has no address to pass
     march_kernel[(triton.cdiv(count, _RAYS),)](*inputs, starts, distances, count, *settings, True, _RAYS)
     return along(rays, distances[:total], starts, kept)

@@ -69,7 +69,7 @@ def _forward(
                 for row in span(0, TILE):
                     value = basis(squeeze * (inputs.at(row, column % plan.period).load() - shift))[0]
                     expansion.store_left(row, column, value, plan.per_word)
-            right = Operand.placed(weights, plan.forward_place).offset(start // plan.per_word, 0)
+            right = Operand.strips(weights, *plan.forward_place).offset(start // plan.per_word, 0)
             matmul(sums.add, TILE, plan.outputs, [Product(expansion, right, plan.chunk, plan.per_word)])
         sums.copy_out(y, first, rows, plan.shape.outputs)
 
@@ -88,7 +88,7 @@ def _backward(
         for row, column, given in word_rows(y_gradient, first, rows, shape.outputs, per_word, repeat=False):
             store_both(left, right, row, column, given)
         for start in span(0, plan.columns, plan.chunk):
-            transposed = Operand.placed(weights, plan.backward_place).offset(0, start)
+            transposed = Operand.strips(weights, *plan.backward_place).offset(0, start)
             matmul(to_expansion.store, TILE, plan.chunk, [Product(left, transposed, shape.outputs, per_word)])
             for column in span(0, plan.chunk, LANES):
                 place, own = 2 * (start + column), column % plan.period

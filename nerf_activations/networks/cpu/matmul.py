@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nerf_activations.networks.cpu.launch import use_torch_threads
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, register, span
-from nerf_activations.networks.cpu.tiles import Operand, pitch
+from nerf_activations.networks.cpu.tiles import Operand, in_strips
 
 _CHOSEN = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
@@ -84,13 +84,13 @@ class Packing:
         self._size = LANES
 
     def add(self, indices: Tensor) -> tuple[int, int]:
-        """Add a right-hand matrix of shape (depth, columns); return its offset and its row step, in words."""
+        """Add a right-hand matrix of shape (depth, columns); return its place for `Operand.strips`."""
         depth, columns = indices.shape
-        step = pitch(columns)
-        grown = torch.nn.functional.pad(indices, (0, step - columns, 0, -depth % self.per_word))
-        self._pieces.append(grown.view(-1, self.per_word, step).transpose(1, 2).flatten().int())
+        grown = torch.nn.functional.pad(indices, (0, -columns % LANES, 0, -depth % self.per_word))
+        words = grown.unflatten(0, (-1, self.per_word)).transpose(1, 2)
+        self._pieces.append(in_strips(words).flatten().int())
         offset, self._size = self._size, self._size + grown.numel() // self.per_word
-        return offset, step
+        return offset, len(words)
 
     def __call__(self, flat: Tensor) -> Tensor:
         if len(self._pieces) > 1:

@@ -16,7 +16,7 @@ from nerf_activations.networks.cpu.functions import on_lanes
 from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, zeros
 from nerf_activations.networks.cpu.matmul import Finish, Packing, Product, gather, matmul, values_per_word
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, span, vectors
-from nerf_activations.networks.cpu.tiles import TILE, Operand, pitch, store_both, word_rows
+from nerf_activations.networks.cpu.tiles import TILE, Operand, in_strips, pitch, store_both, word_rows
 
 HIDDEN = -1
 """The source that is the previous layer. Sources from 0 up are the network's inputs."""
@@ -42,13 +42,13 @@ class Shape:
 
 @dataclass
 class _Block:
-    """The columns of a layer's weight that multiply one source. Places are (offset, row step)."""
+    """The columns of a layer's weight that multiply one source. Places are as `Operand.strips` takes them."""
 
     source: int
     depth: int
     forward: tuple[int, int]
     backward: tuple[int, int]
-    gradient: int
+    gradient: tuple[int, int]
 
 
 @dataclass
@@ -100,13 +100,14 @@ class _Plan:
             if source == 0 and shape.coordinates:
                 layer.exact = self.floats.add(forward[: shape.coordinates])
                 forward[: shape.coordinates] = 0
-            gradient = self.gradients.take(padded(depth, 8) * width)
-            self.gradient_places[part] = (gradient + torch.arange(depth)[:, None] * width + torch.arange(rows)).int()
+            gradient = self.gradients.take(padded(depth, 8) * width), padded(depth, 8)
+            places = in_strips(torch.arange(gradient[1] * width).view(-1, width)).flatten().argsort()
+            self.gradient_places[part] = gradient[0] + places.view(-1, width)[:depth, :rows].int()
             layer.blocks.append(_Block(source, depth, self.forward.add(forward), self.backward.add(part.T), gradient))
         return layer
 
     def saved_tile(self, saved: Pointer, first: Index, layer: int) -> Operand:
-        return Operand(saved + first * self.saved_per_row + layer * TILE * self.width, self.width)
+        return Operand.strips(saved, first * self.saved_per_row + layer * TILE * self.width, TILE)
 
     def formula(self, values: Pointer, layer: int) -> Callable[[Lanes], list[Lanes]]:
         """The activation at a layer's parameters; see `on_lanes`."""
@@ -144,11 +145,11 @@ def _forward(
                     tile.store_left(row, column, (data + real_row * width + column).load(count), per_word)
         for index, layer in enumerate(plan.layers):
             products = (
-                [Product(exact, Operand.placed(floats, layer.exact), shape.coordinates, 1)] if layer.exact else []
+                [Product(exact, Operand.strips(floats, *layer.exact), shape.coordinates, 1)] if layer.exact else []
             )
             for block in layer.blocks:
                 if block.source != 0 or block.depth > shape.coordinates:
-                    right = Operand.placed(weights, block.forward)
+                    right = Operand.strips(weights, *block.forward)
                     products.append(Product(sources[block.source], right, block.depth, per_word))
             finish = results.store if layer is plan.layers[-1] else activate(first, index, results)
             matmul(finish, TILE, layer.width, products, Operand(floats + layer.bias[0], 0))
@@ -207,10 +208,10 @@ def _backward(
                     begun.add(block.source)
                 else:
                     continue
-                product = Product(left, Operand.placed(weights, block.backward), shape.layers[index][0], per_word)
+                product = Product(left, Operand.strips(weights, *block.backward), shape.layers[index][0], per_word)
                 matmul(finish, TILE, padded(block.depth), [product])
             for block in layer.blocks:
-                into = Operand(gradients + block.gradient, layer.width)
+                into = Operand.strips(gradients, *block.gradient)
                 product = Product(sources[block.source].transposed, right, TILE, per_word)
                 matmul(into.add, padded(block.depth, 8), layer.width, [product])
         for index in begun:

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nerf_activations.networks.cpu.functions import maximum, minimum, sqrt
 from nerf_activations.networks.cpu.launch import Thread, launch, scratch
 from nerf_activations.networks.cpu.matmul import Product, matmul
-from nerf_activations.networks.cpu.simd import Index, Pointer, padded, span, vectors
-from nerf_activations.networks.cpu.tiles import Operand, pitch
+from nerf_activations.networks.cpu.simd import LANES, Index, Pointer, padded, span, vectors
+from nerf_activations.networks.cpu.tiles import Operand, in_strips, pitch
 
 _ROWS = 16
 """Rows that cross the kernel together."""
@@ -47,14 +47,14 @@ def _kernel(
                 pairs.at(row, column).store(new)
                 pairs.at(row + _ROWS, column).store(new + momentum_decay * (old - new))
         pairs.offset(_ROWS, 0).copy_out(momentum, first, first + real, size)
-        matmul(turned.store, 2 * _ROWS, columns, [Product(pairs, Operand(bases, step), size, 1)])
+        matmul(turned.store, 2 * _ROWS, columns, [Product(pairs, Operand.strips(bases, 0, size), size, 1)])
         for row in span(0, real):
             for column, count in vectors(size):
                 place, new = square + (first + row) * size + column, turned.at(row, column).load()
                 place.store(mean := new * new + square_decay * (place.load(count) - new * new), count)
                 ratio = turned.at(row + _ROWS, column).load() / (sqrt(mean) + 1e-15)
                 pairs.at(row, column).store(minimum(maximum(ratio, -1), 1))
-        matmul(turned.store, _ROWS, columns, [Product(pairs, Operand(bases + size * step, step), size, 1)])
+        matmul(turned.store, _ROWS, columns, [Product(pairs, Operand.strips(bases, size * columns, size), size, 1)])
         turned.copy_out(out, first, first + real, size)
 
 
@@ -62,9 +62,10 @@ _packed: Any = WeakIdKeyDictionary()
 
 
 def _bases(basis: Tensor) -> Tensor:
-    """The basis and its transpose in padded rows, kept until it changes."""
+    """The basis and its transpose in strips, kept until it changes."""
     if _packed.get(basis, (None,))[0] != basis._version:
-        _packed[basis] = basis._version, pad(torch.cat([basis, basis.T]), (0, pitch(len(basis)) - len(basis)))
+        both = [in_strips(pad(matrix, (0, -len(basis) % LANES))) for matrix in (basis, basis.T)]
+        _packed[basis] = basis._version, torch.cat(both)
     return _packed[basis][1]
 
 

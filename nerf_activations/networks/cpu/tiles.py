@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from nerf_activations.networks.cpu.functions import where
 from nerf_activations.networks.cpu.launch import Thread
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, span, vectors
@@ -19,6 +21,11 @@ TILE = 64
 def pitch(words: int) -> int:
     """Words from one row to the next: an odd number of cache lines, so that rows use all of the cache's sets."""
     return (-(-words // LANES) | 1) * LANES
+
+
+def in_strips(matrix: Tensor) -> Tensor:
+    """A (row, column, ...) tensor as (strip, row, lane, ...): the order of `Operand.strips`."""
+    return matrix.unflatten(1, (-1, LANES)).transpose(0, 1)
 
 
 @dataclass
@@ -35,9 +42,9 @@ class Operand:
         return [cls(memory + (thread.index * count + index) * TILE * row_step, row_step) for index in range(count)]
 
     @classmethod
-    def placed(cls, base: Pointer, place: tuple[int, int]) -> Operand:
-        """The matrix at an (offset, row step) from `Packing.add`."""
-        return cls(base + place[0], place[1])
+    def strips(cls, base: Pointer, offset: Index | int, rows: int) -> Operand:
+        """A matrix stored 16 columns at a time, which is the order in which products read it."""
+        return cls(base + offset, LANES, rows)
 
     def offset(self, row: Index | int, column: Index | int) -> Operand:
         return Operand(self.at(row, column), self.row_step, self.column_step)
