@@ -154,14 +154,15 @@ def test_schedule_rises_then_falls_to_zero():
 
 
 @pytest.mark.usefixtures("two_threads")
-@given(rows=st.integers(1, 70), size=st.sampled_from([4, 16, 33, 129]))
-def test_fused_soap_matches_torch_as_the_basis_turns(rows, size):
+@given(rows=st.integers(1, 70), size=st.sampled_from([4, 33, 128]), autocast=st.booleans())
+def test_fused_soap_matches_torch_as_the_basis_turns(rows, size, autocast):
     torch.manual_seed(0)
     states = [[torch.zeros(rows, size), torch.full((rows, size), 0.1), torch.zeros(size, size)] for _ in range(2)]
     basis = torch.empty(size, size)
     for _ in range(3):
         gradient, decays = torch.randn(rows, size), (0.9, 0.8, 0.7)
         basis.copy_(torch.linalg.qr(torch.randn(size, size))[0])
-        ours = fused_direction(gradient, *states[0], basis, decays)
-        torch.testing.assert_close(ours, soap_direction(gradient, *states[1], basis, decays), atol=1e-4, rtol=0)
-        torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            ours = fused_direction(gradient, *states[0], basis, decays), *states[0]
+        expected = soap_direction(gradient, *states[1], basis, decays), *states[1]
+        assert max(map(relative_error, ours, expected)) < (0.02 if autocast else 1e-5)

@@ -124,7 +124,8 @@ def _predict(network: SignalNetwork, points: Tensor) -> Tensor:
 
 def train(network: SignalNetwork, points: Tensor, truth: Tensor, settings: FitSettings) -> list[dict[str, Any]]:
     """Minimise the squared error, in shuffled passes over the points. Returns the curve of PSNR over time."""
-    optimiser = Optimiser(network.network.groups(), settings.optimizer, settings.rate, settings.kernels)
+    groups = network.network.groups()
+    optimiser = Optimiser(groups, settings.optimizer, settings.rate, settings.kernels, settings.precision)
     curve: list[dict[str, Any]] = []
     batches: list[Tensor] = []
     step, seconds, progress = 0, 0.0, 0.0

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nerf_activations.networks.backend import Kernels, choose_kernels
+from nerf_activations.networks.backend import Kernels, Precision, autocast, choose_kernels
 
 Method = Literal["soap", "muon", "adam"]
 
@@ -41,7 +41,12 @@ class Optimiser:
     """SOAP or Muon for the layers' matrices and Adam for all else, or Adam alone."""
 
     def __init__(
-        self, groups: Iterable[Group], method: Method, learning_rate: float, kernels: Kernels = "auto"
+        self,
+        groups: Iterable[Group],
+        method: Method,
+        learning_rate: float,
+        kernels: Kernels = "auto",
+        precision: Precision = "auto",
     ) -> None:
         self.learning_rate = learning_rate
         self.parts: list[torch.optim.Optimizer] = []
@@ -51,7 +56,11 @@ class Optimiser:
             settings = {"params": group.tensors, "unit": group.unit, "lr": rate, "capturable": rate.is_cuda}
             sorted_groups[group.matrix and method != "adam"].append(settings)
         if sorted_groups[True]:
-            self.parts.append((_Soap if method == "soap" else _Muon)(sorted_groups[True], {"kernels": kernels}))
+            self.parts.append(
+                (_Soap if method == "soap" else _Muon)(
+                    sorted_groups[True], {"kernels": kernels, "precision": precision}
+                )
+            )
         if sorted_groups[False]:
             self.parts.append(torch.optim.Adam(sorted_groups[False], betas=(0.9, 0.99), eps=1e-15, fused=True))
 
@@ -156,7 +165,8 @@ class _Soap(_MatrixOptimiser):
             return soap_direction(*tensors, _DECAYS)
         from nerf_activations.networks.cpu.soap import fused_direction
 
-        return fused_direction(*tensors, _DECAYS)
+        with autocast(self.defaults["precision"], gradient.device):
+            return fused_direction(*tensors, _DECAYS)
 
     @staticmethod
     def _turn(state: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ class Stepper:
 
     def _new_optimiser(self) -> Optimiser:
         config = self.pipeline.config.model
-        return Optimiser(self.pipeline.model.groups(), config.optimizer, config.rate, config.kernels)
+        return Optimiser(self.pipeline.model.groups(), config.optimizer, config.rate, config.kernels, config.precision)
 
     def take(self, step: int, progress: float) -> Results:
         """Returns the losses and metrics, which a GPU may still be computing."""
