@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nerf_activations import BKANLayer, CoordinateMLP
-from nerf_activations.networks.cpu.soap import fused_direction
+from nerf_activations.networks.cpu.soap import fused_step
 from nerf_activations.networks.encoding import FrequencyEncoding
 from nerf_activations.networks.optimiser import Optimiser, schedule, soap_direction
 
@@ -154,15 +154,18 @@ def test_schedule_rises_then_falls_to_zero():
 
 
 @pytest.mark.usefixtures("two_threads")
-@given(rows=st.integers(1, 70), size=st.sampled_from([4, 33, 128]), autocast=st.booleans())
-def test_fused_soap_matches_torch_as_the_basis_turns(rows, size, autocast):
+@given(rows=st.integers(1, 70), inputs=st.sampled_from([3, 32, 127]), autocast=st.booleans())
+def test_fused_soap_matches_torch_as_the_basis_turns(rows, inputs, autocast):
     torch.manual_seed(0)
-    states = [[torch.zeros(rows, size), torch.full((rows, size), 0.1), torch.zeros(size, size)] for _ in range(2)]
-    basis = torch.empty(size, size)
+    size, rate, decays = inputs + 1, torch.tensor(0.3), (0.9, 0.8, 0.7)
+    basis, matrix = torch.empty(size, size), torch.randn(rows, size)
+    states = [[torch.zeros(rows, size), torch.full((rows, size), 0.1), torch.eye(size), basis] for _ in range(2)]
+    layer = matrix[:, :-1].clone(), matrix[:, -1].clone()
     for _ in range(3):
-        gradient, decays = torch.randn(rows, size), (0.9, 0.8, 0.7)
+        gradients = torch.randn(rows, inputs), torch.randn(rows)
         basis.copy_(torch.linalg.qr(torch.randn(size, size))[0])
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            ours = fused_direction(gradient, *states[0], basis, decays), *states[0]
-        expected = soap_direction(gradient, *states[1], basis, decays), *states[1]
-        assert max(map(relative_error, ours, expected)) < (0.02 if autocast else 1e-5)
+            fused_step(layer, gradients, rate, states[0], decays)
+        matrix -= rate * soap_direction(torch.column_stack(gradients), states[1], decays)
+        errors = map(relative_error, (torch.column_stack(layer), *states[0]), (matrix, *states[1]))
+        assert max(errors) < (0.01 if autocast else 1e-5)

@@ -108,14 +108,15 @@ class _MatrixOptimiser(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            weight = group["params"][0]
-            if weight.grad is None:
-                continue
-            gradient = torch.cat([_as_matrix(tensor.grad) for tensor in group["params"]], dim=1)
-            update = self.direction(gradient, self.state[weight])
-            matrices = [_as_matrix(tensor) for tensor in group["params"]]
-            for matrix, part in zip(matrices, update.split([m.shape[1] for m in matrices], dim=1), strict=True):
-                matrix.addcmul_(part, group["lr"], value=-1)
+            tensors = group["params"]
+            if tensors[0].grad is not None:
+                self.update(tensors, [tensor.grad for tensor in tensors], group["lr"], self.state[tensors[0]])
+
+    def update(self, tensors: list[Tensor], gradients: list[Tensor], rate: Tensor, state: dict[str, Any]) -> None:
+        update = self.direction(torch.cat([_as_matrix(gradient) for gradient in gradients], dim=1), state)
+        matrices = [_as_matrix(tensor) for tensor in tensors]
+        for matrix, part in zip(matrices, update.split([m.shape[1] for m in matrices], dim=1), strict=True):
+            matrix.addcmul_(part, rate, value=-1)
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         """The step to take, but for its rate."""
@@ -160,13 +161,16 @@ class _Soap(_MatrixOptimiser):
             state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
             state["gram"] = torch.zeros_like(gram)
             state["basis"] = torch.linalg.eigh(gram.double().nan_to_num())[1].flip(1).to(gradient)
-        tensors = gradient, state["momentum"], state["square"], state["gram"], state["basis"]
-        if choose_kernels(self.defaults["kernels"], gradient) != "numba":
-            return soap_direction(*tensors, _DECAYS)
-        from nerf_activations.networks.cpu.soap import fused_direction
+        return soap_direction(gradient, _soap_state(state), _DECAYS)
 
-        with autocast(self.defaults["precision"], gradient.device):
-            return fused_direction(*tensors, _DECAYS)
+    def update(self, tensors: list[Tensor], gradients: list[Tensor], rate: Tensor, state: dict[str, Any]) -> None:
+        in_rows = tensors[0].dim() == 2 and all(tensor.is_contiguous() for tensor in (*tensors, *gradients))
+        if "basis" not in state or not in_rows or choose_kernels(self.defaults["kernels"], *tensors) != "numba":
+            return super().update(tensors, gradients, rate, state)
+        from nerf_activations.networks.cpu.soap import fused_step
+
+        with autocast(self.defaults["precision"], rate.device):
+            return fused_step(tensors, gradients, rate, _soap_state(state), _DECAYS)
 
     @staticmethod
     def _turn(state: dict[str, Any]) -> None:
@@ -177,10 +181,13 @@ class _Soap(_MatrixOptimiser):
         state["basis"].copy_(torch.linalg.qr(image.index_select(1, order))[0])
 
 
-def soap_direction(
-    gradient: Tensor, momentum: Tensor, square: Tensor, gram: Tensor, basis: Tensor, decays: tuple[float, float, float]
-) -> Tensor:
+def _soap_state(state: dict[str, Any]) -> list[Tensor]:
+    return [state[name] for name in ("momentum", "square", "gram", "basis")]
+
+
+def soap_direction(gradient: Tensor, state: Sequence[Tensor], decays: tuple[float, float, float]) -> Tensor:
     """Updates the momentum, the mean square in the basis and the Gram matrix in place, each with its decay."""
+    momentum, square, gram, basis = state
     gram.addmm_(gradient.T, gradient, beta=decays[2])
     turned, mean = (torch.cat([gradient, momentum.lerp_(gradient, 1 - decays[0])]) @ basis).chunk(2)
     square.lerp_(turned.square_(), 1 - decays[1])

@@ -168,6 +168,8 @@ def _backward(
     left, right, next_left, next_right, *tiles = Operand.tiles(memory, thread, plan.num_tiles, plan.step)
     sources, source_gradients = tiles[: num_inputs + 1], tiles[num_inputs + 1 :]
     gradients = gradients + thread.index * plan.gradients.size
+    for place in span(0, plan.gradients.size, LANES):
+        (gradients + place).store(Lanes(0))
 
     def store_deltas(layer: _Layer, row: Index, column: Index | int, deltas: list[Lanes]) -> None:
         for each in range(0, len(deltas), per_word):
@@ -254,12 +256,12 @@ class _Fused(torch.autograd.Function):
         plan, (values, *inputs) = ctx.plan, ctx.saved_tensors
         wanted = ctx.needs_input_grad[3 : 3 + len(inputs)]
         input_gradients = [empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
-        by_thread = zeros(torch.get_num_threads(), plan.gradients.size)
+        by_thread = empty(torch.get_num_threads(), plan.gradients.size)
         launch(
             _backward, (plan, wanted), len(out_gradient), scratch(plan.scratch_words), plan.backward(ctx.flat), values,
             ctx.saved, out_gradient.contiguous(), by_thread, *inputs, *input_gradients,
         )  # fmt: skip
-        total = by_thread.sum(0)
+        total = functools.reduce(Tensor.add_, by_thread)
         pieces = list(gather(total, plan.gradient_places).split(plan.sizes))
         pieces[::2] = [piece.view(size) for piece, size in zip(pieces[::2], plan.shape.layers, strict=True)]
         values_gradient = None
