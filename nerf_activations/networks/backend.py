@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +19,9 @@ Kernels = Literal["auto", "torch", "triton"]
 """`auto`: Numba on the CPU, torch elsewhere. `torch`: the plain reference. `triton`: the GPU kernels."""
 
 Precision = Literal["auto", "float32"]
+
+packed_weights: ContextVar[dict[Any, Any]] = ContextVar("packed_weights")
+"""Set inside `same_weights`."""
 
 
 def choose_kernels(wanted: Kernels, *tensors: Tensor) -> Literal["numba", "torch", "triton"]:
@@ -44,3 +50,13 @@ def uses_bf16(precision: Precision, device: torch.device) -> bool:
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     """The context in which networks run at this precision."""
     return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device), cache_enabled=False)
+
+
+@contextmanager
+def same_weights(memo: dict[Any, Any]) -> Iterator[None]:
+    """Calls under one `memo` see the same weights, so that a kernel need only pack them once."""
+    token = packed_weights.set(memo)
+    try:
+        yield
+    finally:
+        packed_weights.reset(token)

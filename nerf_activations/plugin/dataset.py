@@ -62,7 +62,7 @@ class PixelTable:
         self._poses, self._widths = cameras.camera_to_worlds.to(device), cameras.width.flatten().to(device)
         self._intrinsics = torch.tensor([lens[3:7] for lens in self._lenses], device=device)
         self._directions: Tensor | None = None
-        if not all(map(is_pinhole, self._lenses)):
+        if len(set(self._lenses)) == 1 or not all(map(is_pinhole, self._lenses)):
             tables = {lens: local_directions(lens, device) for lens in dict.fromkeys(self._lenses)}
             offsets = dict(zip(tables, torch.tensor([0, *map(len, tables.values())]).cumsum(0).tolist(), strict=False))
             self._directions = torch.cat(list(tables.values()))

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nerf_activations.networks.backend import same_weights
+
 
 def draw(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`count` indices, and weights with which a sum over them estimates the sum over all without bias."""
@@ -28,13 +30,14 @@ def draw(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
 class _Thinned(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Callable[[], Tensor], count: int, inputs: Sequence[Tensor], *_: Tensor) -> Tensor:
-        ctx.function, ctx.count, ctx.inputs, ctx.parameters = function, count, inputs, _
-        return function(*inputs)
+        ctx.function, ctx.count, ctx.inputs, ctx.parameters, ctx.memo = function, count, inputs, _, {}
+        with same_weights(ctx.memo):
+            return function(*inputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         indices, weights = draw(torch.linalg.vector_norm(gradient, dim=1), ctx.count)
-        with torch.enable_grad():
+        with torch.enable_grad(), same_weights(ctx.memo):
             outputs = ctx.function(*(x.index_select(0, indices) for x in ctx.inputs))
         kept = gradient.index_select(0, indices) * weights[:, None]
         return None, None, None, *torch.autograd.grad(outputs, ctx.parameters, kept, allow_unused=True)

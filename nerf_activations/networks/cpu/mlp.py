@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nerf_activations.networks.backend import packed_weights
 from nerf_activations.networks.cpu.functions import on_lanes
 from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, zeros
 from nerf_activations.networks.cpu.matmul import Finish, Packing, Product, gather, matmul, values_per_word
@@ -182,6 +183,8 @@ def _backward(
 
         def finish(row: Index, column: Index, arriving: list[Lanes]) -> None:
             results = [formula(sums.at(row + each, column).load()) for each in range(len(arriving))]
+            for each in range(len(arriving)):
+                plan.saved_tile(saved, first, index - 1).at(row + each, column).prefetch()
             outputs, *slopes = zip(*results, strict=True)
             deltas, *to_values = ([x * y for x, y in zip(slope, arriving, strict=True)] for slope in slopes)
             for each in range(0, len(outputs), per_word):
@@ -241,10 +244,14 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, plan: Any, save: bool, values: Tensor, *tensors: Tensor) -> Tensor:
         inputs, parameters = tensors[: len(plan.shape.inputs)], tensors[len(plan.shape.inputs) :]
         rows = len(inputs[0])
-        flat = torch.cat([zeros(1), *(parameter.reshape(-1) for parameter in parameters)])
+        memo = packed_weights.get({})
+        if (key := (plan, id(parameters[0]))) not in memo:
+            flat = torch.cat([zeros(1), *(parameter.reshape(-1) for parameter in parameters)])
+            rounded = flat.bfloat16() if plan.shape.per_word == 2 else flat
+            memo[key] = rounded, plan.floats(flat), plan.forward(rounded)
+        flat, *weights = memo[key]
         saved = _borrow(padded(rows, TILE) * plan.saved_per_row, ctx) if save else flat
         out = empty(rows, plan.shape.layers[-1][0])
-        weights = plan.floats(flat), plan.forward(flat)
         launch(_forward, (plan, save), rows, scratch(plan.scratch_words), *weights, values, saved, out, *inputs)
         ctx.plan, ctx.flat, ctx.saved = plan, flat, saved
         ctx.save_for_backward(values, *inputs)

@@ -140,7 +140,7 @@ class Pointer:
         self.value = value
 
     def __add__(self, offset: Index | int) -> Pointer:
-        return Pointer(builder.get().gep(self.value, [Index(offset).value], inbounds=True))
+        return Pointer(builder.get().gep(self.value, [Index(offset).value]))
 
     def _as(self, kind: ir.Type) -> ir.Value:
         return builder.get().bitcast(self.value, kind.as_pointer())
@@ -166,6 +166,10 @@ class Pointer:
 
     def add(self, lanes: Lanes) -> None:
         self.store(self.load() + lanes)
+
+    def prefetch(self) -> None:
+        """Start fetching this line into the second-level cache. Any address is safe."""
+        call("llvm.prefetch.p0", ir.VoidType(), self.value, I32(0), I32(2), I32(1))
 
     def splat(self) -> Lanes:
         """This word, in every lane."""

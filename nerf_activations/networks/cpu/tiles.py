@@ -65,6 +65,7 @@ class Operand:
         """Add to consecutive rows."""
         for index, lanes in enumerate(rows):
             self.at(row + index, column).add(lanes)
+            self.at(row + index + 16, column).prefetch()
 
     def store_left(self, row: Index | int, column: Index | int, lanes: Lanes, per_word: int) -> None:
         """Store values for a product that sums over their columns."""
