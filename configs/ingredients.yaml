@@ -12,7 +12,6 @@ variants:
   no direction noise: {direction-noise: 0}
   one head layer: {head-layers: 1}
   one ray a pixel: {pixel-rays: 1}
-  squared loss: {loss-knee: 0}
   float32: {precision: float32}
   plain torch: {kernels: torch}
   hierarchical sampler: {sampler: hierarchical}

@@ -19,7 +19,6 @@ flags:
   head-activation: relu
   head-layers: 1
   direction-noise: 0
-  loss-knee: 0
   num-frequencies: 10
   feature-width: 256
 steps: 500000

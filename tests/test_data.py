@@ -128,9 +128,11 @@ def test_an_odd_off_centre_crop_downscales_onto_the_same_rays(scene, data):
     torch.testing.assert_close(contents(data, downscale_factor=2)[::2], (images[:, 4:21, 2:23], directions[4:21, 2:23]))
 
 
+@pytest.mark.parametrize("first_lens", [{}, {"fl_x": 60.0}])
 @pytest.mark.parametrize("keys", [{}, {"k1": 0.2, "p1": 0.01}, {"camera_model": "OPENCV_FISHEYE"}])
-def test_training_rays_are_nerfstudios(data, keys):
+def test_training_rays_are_nerfstudios(data, keys, first_lens):
     set_keys(data, cx=20.0, fl_x=70.0, fl_y=75.0, **keys)
+    edit_json(data / "transforms_train.json", lambda meta: meta["frames"][0].update(first_lens))
     dataset = SceneDataset(parser(data, train_every=4).get_dataparser_outputs("train"))
     assert [path.name for path in dataset.image_filenames[:2]] == ["r_0.png", "r_4.png"]
     expected = dataset.cameras.generate_rays(3).flatten()

@@ -260,7 +260,7 @@ def test_the_flags_of_an_older_run_resume_it_as_it_was(version, scene, tmp_path)
     assert_same_weights(old, resumed := train(scene, tmp_path / "b", *flags, steps=200))
     config = open_pipeline(resumed / "config.yml").model.config
     assert (config.head_layers, config.direction_noise > 0) == (version, version > 1)
-    assert (config.pixel_rays, config.loss_knee) == (1, 0)
+    assert config.pixel_rays == 1
 
 
 @pytest.mark.parametrize(("version", "kind"), [(1, "mlp"), (1, "bkan"), (2, "mlp"), (3, "mlp")])
@@ -287,4 +287,4 @@ def test_saved_runs_render_the_same_and_resume(version, kind, scene, tmp_path, m
     config = open_pipeline(run / "config.yml").model.config
     assert config.activation == {"mlp": "gaussian", "bkan": "bkan"}[kind]
     assert (config.head_layers, config.direction_noise > 0) == ((2, True) if version > 1 else (1, False))
-    assert (config.pixel_rays, config.loss_knee > 0) == ((4, True) if version > 2 else (1, False))
+    assert config.pixel_rays == (4 if version > 2 else 1)

@@ -162,15 +162,10 @@ class ActivationModel(Model):
         scored, loss = self.errors(outputs.sums, batch["rgba"])
         if metrics_dict is not None:
             metrics_dict.update(scored=scored.detach(), loss=loss.detach() * valid)
-        losses = {"rgb_loss": self._softened(loss) @ weights, **outputs.losses}
+        losses = {"rgb_loss": loss @ weights, **outputs.losses}
         if outputs.coarse_sums is not None:
-            losses["rgb_loss_coarse"] = self._softened(self.errors(outputs.coarse_sums, batch["rgba"])[1]) @ weights
+            losses["rgb_loss_coarse"] = self.errors(outputs.coarse_sums, batch["rgba"])[1] @ weights
         return losses
-
-    def _softened(self, squares: Tensor) -> Tensor:
-        """Charbonnier's loss: the square of a small error, and in proportion to a large one."""
-        knee = self.config.loss_knee
-        return 2 * squares / (1 + (1 + squares / knee**2).sqrt()) if knee else squares
 
     def get_outputs(self, ray_bundle: RayBundle) -> dict[str, Any]:  # type: ignore[override]
         """Exporters call the model directly, and want normals, and the depth of one ray."""

@@ -15,8 +15,8 @@ from nerf_activations.plugin.hash_grid import Implementation, best_implementatio
 from nerf_activations.plugin.model import ActivationModel
 from nerf_activations.rendering.field import FieldSettings
 
-LATER_SETTINGS = {"head_layers": 1, "direction_noise": 0.0, "pixel_rays": 1, "loss_knee": 0.0}
-"""How a run was trained if its format lacks one of these. Format 2 brought the first two, and format 3 the rest."""
+LATER_SETTINGS = {"head_layers": 1, "direction_noise": 0.0, "pixel_rays": 1}
+"""How a run was trained if its format lacks one of these. Format 2 brought the first two, and format 3 the last."""
 
 
 @dataclass
@@ -38,9 +38,6 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     pixel_rays: Literal[1, 4] | None = None
     """Rays that are averaged in a pixel, in renders and in the last fifth of training. By default 4 with the occupancy
     sampler if the scene is at most 400 pixels across."""
-    loss_knee: float | None = None
-    """Errors larger than this count by their size, not its square; 0 for never. By default 0.01 √views
-    where a hull is carved, else 0."""
     opacity_loss: float = 0.1
     """The weight of the squared error in opacity, for images with alpha."""
     softness_loss: float = 3e-4
@@ -82,9 +79,8 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
         self.fill("extend_at", None, 0, 1)
         self.fill("hash_log2_size", None, 8, 24)
         self.fill("eval_num_rays_per_chunk", None, 1)
-        for name, limits in {"grid_resolution": (4, 512), "loss_knee": (0, 100)}.items():
-            if getattr(self, name) is not None:
-                self.fill(name, None, *limits)
+        if self.grid_resolution is not None:
+            self.fill("grid_resolution", None, 4, 512)
         if self.pixel_rays not in (None, 1, 4):
             raise UserError(f"pixel-rays must be 1 or 4, not {self.pixel_rays}")
         if self.extend_to_nodes is not None:

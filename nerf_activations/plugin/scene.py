@@ -78,8 +78,6 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), finest), 4)
     config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
     config.fill("direction_noise", 2 / math.sqrt(len(poses)), 0)
-    # With no hull to say where the object is, a knee lets the field write all of it off as outliers.
-    config.fill("loss_knee", 0.01 * math.sqrt(len(poses)) if silhouettes and config.sampler == "occupancy" else 0.0, 0)
     # In larger images the field is blurrier than a pixel anyway.
     config.fill("pixel_rays", subpixels.RAYS if config.sampler == "occupancy" and pixels <= 400 else 1, 1)
     config.fill("head_layers", 1 if config.head_activation == BKAN else 2, 1)

@@ -83,7 +83,7 @@ class OccupancyGrid(nn.Module):
         """Refresh if it is time to, which is as often as a small share of the `budget` of samples a step allows."""
         if step < self._derived["next_refresh"]:
             return False
-        wait = min(step, int(self.hull.sum()) / budget / _REFRESH_SHARE)
+        wait = min(step / 2, int(self.hull.sum()) / budget / _REFRESH_SHARE)
         self.next_refresh.fill_(step + max(20, int(wait)))
         self.refresh(log_density, 1 - (1 - 0.25 * progress) * 4000 / (4000 + step))
         return True

@@ -74,7 +74,7 @@ def _kernel(
     for row in span(0, rows, per_word):
         for each in range(per_word):
             plan.join(joined.at(each), gradients, (row + each).at_most(rows - 1))
-        for column in span(0, size, LANES):
+        for column, _ in vectors(size):
             word = [where((row + each).below(rows), joined.at(each, column).load(), 0) for each in range(per_word)]
             whole.store_right(row, column, word)
     for first in thread.share(Index(size), _ROWS):

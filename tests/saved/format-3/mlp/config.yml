@@ -135,7 +135,6 @@ pipeline: !!python/object:nerf_activations.plugin.pipeline.ActivationPipelineCon
     learn_parameters: false
     learning_rate: 0.01
     loss_coefficients: {}
-    loss_knee: 0.03464
     num_frequencies: 2
     num_layers: 2
     num_nodes: 5
