@@ -31,14 +31,14 @@ def measure(data: Path, seconds: float, share: float, samples: int) -> Row:
 
 
 def main(
-    data: Path, seconds: float = 15, samples: tuple[int, ...] = (16384, 32768), shares: tuple[float, ...] = (0.25, 1)
+    data: Path, seconds: float = 15, samples: tuple[int, ...] = (16384, 36864), shares: tuple[float, ...] = (0.25, 1)
 ) -> None:
     """Run on an idle machine. The time is all of training; the operations are the field's products alone.
 
     Args:
         data: A scene.
         seconds: Training time for each row.
-        samples: Values of --pipeline.model.samples-per-step.
+        samples: Values of --pipeline.model.samples-per-step; by default its own for a short run and for one of 600 s.
         shares: Values of --pipeline.model.gradient-share.
     """
     title = f"{hardware()}; matrix rate {matrix_rate():.0f} GFLOP/s"

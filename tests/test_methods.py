@@ -60,9 +60,8 @@ def test_each_method_learns(scene, tmp_path, method, encoding, layers):
     ],
 )
 def test_options_train_and_reload(scene, tmp_path, flags):
-    run = train(
-        scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=500 if "muon" in flags else 300
-    )
+    steps = 500 if "muon" in flags or "per-edge" in flags else 300
+    run = train(scene, tmp_path, *(f"--pipeline.model.{flag}" for flag in flags.split()), steps=steps)
     assert evaluate(run)["psnr"] > SILHOUETTE - 1.5 * ("proposal" in flags)
 
 

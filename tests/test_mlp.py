@@ -13,6 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nerf_activations import BKANLayer, CoordinateMLP
+from nerf_activations.networks.cpu.functions import ROUGH_ERROR, on_lanes
+from nerf_activations.networks.cpu.launch import launch
+from nerf_activations.networks.cpu.matmul import HAS_BF16
 from nerf_activations.networks.cpu.soap import fused_step
 from nerf_activations.networks.encoding import FrequencyEncoding
 from nerf_activations.networks.optimiser import Optimiser, schedule, soap_direction
@@ -169,3 +172,25 @@ def test_fused_soap_matches_torch_as_the_basis_turns(rows, inputs, autocast):
         matrix -= rate * soap_direction(torch.column_stack(gradients), states[1], decays)
         errors = map(relative_error, (torch.column_stack(layer), *states[0]), (matrix, *states[1]))
         assert max(errors) < (0.01 if autocast else 1e-5)
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="they are used with bf16 alone")
+@pytest.mark.parametrize("name", ["exp", "sin", "cos"])
+def test_rough_functions_keep_to_their_error(name):
+    def kernel(_, thread, rows, x, y):
+        for row in thread.share(rows, 16):
+            (y + row).store(on_lanes(f"formula = lambda x: [{name}(x)]", rough=True)((x + row).load())[0])
+
+    x, y = torch.linspace(-20, 20, 4096), torch.empty(4096)
+    launch(kernel, None, len(x), x, y)
+    torch.testing.assert_close(y, getattr(x, name)(), rtol=ROUGH_ERROR, atol=1e-7)
+
+
+@pytest.mark.parametrize("formula", [lambda x: 300 * torch.expm1(x / 300), lambda x: (1 - x.cos()) / (x * x + 1e-3)])
+def test_a_formula_whose_terms_cancel_stays_accurate_in_bf16(formula):
+    network, x = CoordinateMLP(1, 1, formula, 1, 1), torch.linspace(-0.5, 0.5, 50)[:, None]
+    network.linears.load_state_dict(
+        {name: torch.ones_like(value) * ("weight" in name) for name, value in network.linears.state_dict().items()}
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(network(x), formula(x.double()).float(), atol=3e-3, rtol=0)

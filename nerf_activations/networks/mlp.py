@@ -13,7 +13,7 @@ from nerf_activations.networks.activations import Activation, Formula, Tuning, g
 from nerf_activations.networks.backend import Kernels, choose_kernels
 from nerf_activations.networks.initialisation import Init, initialise
 from nerf_activations.networks.optimiser import Group
-from nerf_activations.networks.tracing import scalar_source
+from nerf_activations.networks.tracing import scalar_source, tolerates_error
 
 
 def skip_layer(num_layers: int) -> int | None:
@@ -109,9 +109,11 @@ class CoordinateMLP(nn.Module):
         return [tensor for layer in self.layers for tensor in (layer.weight, layer.bias)]
 
     def _fused_on_cpu(self, source: str, rows: list[Tensor]) -> Tensor:
+        from nerf_activations.networks.cpu.functions import ROUGH_ERROR
         from nerf_activations.networks.cpu.mlp import fused_mlp
 
-        return fused_mlp(source, self.coordinates, self.values, self._weights, *rows)
+        rough = tolerates_error(self.activation, ROUGH_ERROR)
+        return fused_mlp(source, rough, self.coordinates, self.values, self._weights, *rows)
 
     def _fused_on_gpu(self, source: str, rows: list[Tensor]) -> Tensor | None:
         """None where the network does not fit on the chip, or learns its activation."""

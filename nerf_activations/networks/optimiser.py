@@ -56,11 +56,8 @@ class Optimiser:
             settings = {"params": group.tensors, "unit": group.unit, "lr": rate, "capturable": rate.is_cuda}
             sorted_groups[group.matrix and method != "adam"].append(settings)
         if sorted_groups[True]:
-            self.parts.append(
-                (_Soap if method == "soap" else _Muon)(
-                    sorted_groups[True], {"kernels": kernels, "precision": precision}
-                )
-            )
+            kind = _Soap if method == "soap" else _Muon
+            self.parts.append(kind(sorted_groups[True], {"kernels": kernels, "precision": precision}))
         if sorted_groups[False]:
             self.parts.append(torch.optim.Adam(sorted_groups[False], betas=(0.9, 0.99), eps=1e-15, fused=True))
 

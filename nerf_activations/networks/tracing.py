@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,6 +70,28 @@ def scalar_source(activation: Activation) -> str | None:
             return _emit(make_fx(with_derivatives, simpler)(*inputs).graph)
     except (_Unsupported, RuntimeError):  # make_fx raises RuntimeError on a branch that depends on the data
         return None
+
+
+@functools.cache
+def tolerates_error(activation: Activation, error: float) -> bool:
+    """Whether its value and slope stay within bf16's rounding when exp, sin and cos are off by this share.
+
+    They do not where terms cancel, as in (1 - cos x) / x².
+    """
+    reach = np.geomspace(1e-5, 30, 200) * activation.unit
+    results = []
+    for factor in (1, 1 + error):
+        scope = {name: getattr(np, name) for name in PRIMITIVES}
+        scope |= {"exp": _scaled(np.exp, factor), "sin": _scaled(np.sin, factor), "cos": _scaled(np.cos, 1 / factor)}
+        exec(scalar_source(activation) or "", scope)
+        with np.errstate(all="ignore"):
+            value, slope, *_ = scope["formula"](np.append(-reach, reach), *activation.defaults.values())
+        results.append(np.append(value, slope * activation.unit))
+    return np.allclose(*results, rtol=2**-9, atol=2**-9)
+
+
+def _scaled(function: Callable[[Any], Any], factor: float) -> Callable[[Any], Any]:
+    return lambda x: factor * function(np.clip(x, -50, 50))
 
 
 def _erf(x: Tensor) -> Tensor:

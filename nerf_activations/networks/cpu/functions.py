@@ -13,6 +13,9 @@ from nerf_activations.networks.tracing import PRIMITIVES
 
 Number = Lanes | float
 
+ROUGH_ERROR = 2e-4
+"""The relative error of the rough exp, sin and cos."""
+
 
 def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
     """Coefficients of a near-minimax polynomial, lowest power first."""
@@ -111,7 +114,7 @@ def log(x: Number) -> Lanes:
 def on_lanes(source: str, rough: bool = False) -> Callable[..., list[Lanes]]:
     """A traced formula as a function of lanes, giving its value and then its derivatives.
 
-    `rough` is for results that are rounded to bf16 next: exp, sin and cos are then good to 2e-4. It needs AVX-512.
+    `rough` takes cheaper exp, sin and cos, for results that are rounded to bf16 next. It needs AVX-512.
     """
     scope = {name: globals()[name] for name in PRIMITIVES}
     if rough:

@@ -100,8 +100,8 @@ def _compile(kernel: Callable[..., None], plan: Hashable, is_integer: tuple[bool
     kernel(plan, Thread(*map(Index, function.args[1:])), *arguments)
     into.ret_void()
     with global_compiler_lock:
-        processor = cpu_target.target_context.codegen().magic_tuple()  # Numba's choice, so NUMBA_CPU_NAME holds
-        machine = llvm.Target.from_triple(processor[0]).create_target_machine(*processor[1:], opt=2, jit=True)
+        triple, name, features = cpu_target.target_context.codegen().magic_tuple()  # so that NUMBA_CPU_NAME holds
+        machine = llvm.Target.from_triple(triple).create_target_machine(name, features, opt=2, jit=True)
         module = llvm.parse_assembly(str(function.module))
         # The kernels are vectorised and unrolled as written.
         options = llvm.create_pipeline_tuning_options(speed_level=1)

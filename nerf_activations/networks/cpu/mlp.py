@@ -39,6 +39,8 @@ class Shape:
     layers: tuple[tuple[int, int], ...]
     """(out, in) of each weight. Inputs come first in a layer that takes both them and the previous layer."""
     per_word: int
+    rough: bool
+    """See `on_lanes`."""
 
 
 @dataclass
@@ -112,7 +114,7 @@ class _Plan:
 
     def formula(self, values: Pointer, layer: int) -> Callable[[Lanes], list[Lanes]]:
         """The activation at a layer's parameters; see `on_lanes`."""
-        formula, count = on_lanes(self.shape.source, rough=self.shape.per_word == 2), self.shape.num_values
+        formula, count = on_lanes(self.shape.source, self.shape.rough), self.shape.num_values
         parameters = [(values + layer * count + index).splat() for index in range(count)]
         return lambda x: formula(x, *parameters)
 
@@ -279,14 +281,19 @@ class _Fused(torch.autograd.Function):
         return None, None, values_gradient, *input_results, *pieces
 
 
-def fused_mlp(source: str, coordinates: int, values: Tensor, parameters: list[Tensor], *inputs: Tensor) -> Tensor:
+def fused_mlp(
+    source: str, rough: bool, coordinates: int, values: Tensor, parameters: list[Tensor], *inputs: Tensor
+) -> Tensor:
     """The MLP of `parameters` (weight, bias, weight, ...) on 2-D float32 inputs that stand side by side.
 
-    `values` holds each hidden layer's activation parameters, in a row.
+    `values` holds each hidden layer's activation parameters, in a row. `rough` allows `on_lanes` to be so in bf16.
     """
     widths = tuple(x.shape[1] for x in inputs)
     layers = tuple((weight.shape[0], weight.shape[1]) for weight in parameters[::2])
     exact = min(coordinates, widths[0], LANES)
-    plan = _Plan(Shape(source, values.shape[1], values.requires_grad, widths, exact, layers, values_per_word()))
+    per_word = values_per_word()
+    plan = _Plan(
+        Shape(source, values.shape[1], values.requires_grad, widths, exact, layers, per_word, rough and per_word == 2)
+    )
     tensors = [x.contiguous() for x in (values, *inputs)]
     return _Fused.apply(plan, torch.is_grad_enabled(), *tensors, *parameters)
