@@ -87,7 +87,7 @@ def tolerates_error(activation: Activation, error: float) -> bool:
         with np.errstate(all="ignore"):
             value, slope, *_ = scope["formula"](np.append(-reach, reach), *activation.defaults.values())
         results.append(np.append(value, slope * activation.unit))
-    return np.allclose(*results, rtol=2**-9, atol=2**-9)
+    return np.allclose(results[1], results[0], rtol=2**-9, atol=2**-9)
 
 
 def _scaled(function: Callable[[Any], Any], factor: float) -> Callable[[Any], Any]:
