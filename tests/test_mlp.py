@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from compare import errors_against_float64, relative_error
@@ -49,6 +50,17 @@ for module in ours.CoordinateMLP(3, 5, "gaussian", 4, 41), ours.BKANLayer(3, 21,
 """
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env={**older, "PATH": ""}, cwd=Path(__file__).parent, check=True)
+
+
+def test_gradients_when_torch_has_more_threads_than_numba():
+    torch.set_num_threads(numba.config.NUMBA_NUM_THREADS + 1)
+    torch.use_deterministic_algorithms(True)  # fills new memory with NaN
+    try:
+        errors = errors_against_float64(CoordinateMLP(2, 3, num_layers=2, layer_width=16), torch.rand(200, 2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_num_threads(1)
+    assert all(error < 1e-4 for error in errors)
 
 
 def test_kernels_ignore_torchs_default_dtype():

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from nerf_activations.networks.backend import packed_weights
 from nerf_activations.networks.cpu.functions import on_lanes
-from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, zeros
+from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, use_torch_threads, zeros
 from nerf_activations.networks.cpu.matmul import Finish, Packing, Product, gather, matmul, values_per_word
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, span, vectors
 from nerf_activations.networks.cpu.tiles import TILE, Operand, in_strips, pitch, store_both, word_rows
@@ -265,7 +265,7 @@ class _Fused(torch.autograd.Function):
         plan, (values, *inputs) = ctx.plan, ctx.saved_tensors
         wanted = ctx.needs_input_grad[3 : 3 + len(inputs)]
         input_gradients = [empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
-        by_thread = empty(torch.get_num_threads(), plan.gradients.size)
+        by_thread = empty(use_torch_threads(), plan.gradients.size)
         launch(
             _backward, (plan, wanted), len(out_gradient), scratch(plan.scratch_words), plan.backward(ctx.flat), values,
             ctx.saved, out_gradient.contiguous(), by_thread, *inputs, *input_gradients,
