@@ -92,10 +92,13 @@ class Packing:
         offset, self._size = self._size, self._size + grown.numel() // self.per_word
         return offset, len(words)
 
+    def rounded(self, flat: Tensor) -> Tensor:
+        return flat.bfloat16() if self.per_word == 2 else flat
+
     def __call__(self, flat: Tensor) -> Tensor:
         if len(self._pieces) > 1:
             self._pieces = [torch.cat(self._pieces)]
-        return gather(flat.bfloat16() if self.per_word == 2 else flat, self._pieces[0])
+        return gather(self.rounded(flat), self._pieces[0])
 
 
 def gather(values: Tensor, indices: Tensor) -> Tensor:

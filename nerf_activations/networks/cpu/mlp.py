@@ -249,7 +249,7 @@ class _Fused(torch.autograd.Function):
         memo = packed_weights.get({})
         if (key := (plan, id(parameters[0]))) not in memo:
             flat = torch.cat([zeros(1), *(parameter.reshape(-1) for parameter in parameters)])
-            rounded = flat.bfloat16() if plan.shape.per_word == 2 else flat
+            rounded = plan.forward.rounded(flat)
             memo[key] = rounded, plan.floats(flat), plan.forward(rounded)
         flat, *weights = memo[key]
         saved = _borrow(padded(rows, TILE) * plan.saved_per_row, ctx) if save else flat
