@@ -18,7 +18,11 @@ def blobs(device="cpu", count=400):
     )
     directions[:3] = torch.eye(3)
     rays = Rays(*(x.to(device) for x in (origins, directions, torch.rand(count), 1 + 4 * torch.rand(count))))
-    return Lattice(log_density.to(device), 1 / 16, 0.03, -1.0, 4.0), rays, torch.rand(count).to(device)
+    return (
+        Lattice(log_density.to(device), 1 / 16, torch.tensor([0.03, -1, 4]).to(device)),
+        rays,
+        torch.rand(count).to(device),
+    )
 
 
 def assert_same_samples(got, expected):

@@ -1,4 +1,4 @@
-"""Training with fixed shapes. On a GPU the graphs are CUDA's; elsewhere a tape of torch's operations stands in."""
+"""Training with fixed shapes, with a tape of torch's operations in place of a CUDA graph."""
 
 import json
 
@@ -14,7 +14,7 @@ from nerf_activations.networks.gpu.replay import Replay
 GRAPHS = "--pipeline.model.cuda-graphs=True"
 TINY = [f"--pipeline.model.{flag}" for flag in ("layer-width=16", "samples-per-step=512", "grid-resolution=16")]
 BKAN = [f"--pipeline.model.{flag}" for flag in ("activation=bkan", "num-layers=2", "extend-to-nodes=7")]
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a real capture checks this")
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py checks real graphs")
 
 
 class OnDevice(TorchFunctionMode):
@@ -102,7 +102,12 @@ def test_a_step_with_triton_kernels_reads_nothing_on_the_host(scene, tmp_path, t
     quiet = "--curve-points=0", "--steps-per-eval-image=0"
     train(scene, tmp_path, GRAPHS, *TINY, *quiet, *(f"--pipeline.model.{flag}" for flag in flags), steps=3)
     assert counts == {"captures": 1, "replays": 0}
-    assert {name.rpartition(".")[2] for name in launches} >= {"mlp", "marching_triton", "compositing_triton"}
+    assert {name.rpartition(".")[2] for name in launches} == {
+        "encoding",
+        "mlp_kernels",
+        "marching_triton",
+        "compositing_triton",
+    }
 
 
 def test_fixed_shapes_learn_as_well_and_keep_to_the_steps_asked_for(scene, tmp_path):

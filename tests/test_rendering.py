@@ -55,7 +55,7 @@ def test_a_budget_takes_whole_pixels(limit):
 
 
 def test_a_ray_stops_once_it_is_opaque():
-    lattice = Lattice(torch.full((3, 3, 3), math.log(10)), 1.0, 0.1, 0.0, 3.5)
+    lattice = Lattice(torch.full((3, 3, 3), math.log(10)), 1.0, torch.tensor([0.1, 0, 3.5]))
     ray = Rays(torch.tensor([[-3.0, 0, 0]]), torch.eye(3)[:1], torch.zeros(1), torch.full((1,), 9.0))
     assert marching.march(lattice, ray, torch.tensor([0.5])).distances.tolist() == pytest.approx(
         [2.05, 2.15, 2.25, 2.35]
@@ -118,3 +118,16 @@ def test_the_hull_keeps_the_thin_parts_and_little_else(scene):
     margins = (find_box(views) - torch.tensor([[-0.75, -0.75, -0.63], [0.75, 0.75, 0.72]])) * torch.tensor([[-1], [1]])
     assert margins.min() > 0
     assert margins.flatten().topk(2).values[1] < 0.25  # all but below the plinth, where no camera sees
+
+
+@pytest.mark.parametrize("top", [[1, 0.5, 0.7], [1, 0.55, 0.6]], ids=["odd sides", "even sides"])
+def test_a_rough_refresh_reads_few_points_and_is_exact_for_a_linear_field(top):
+    (grid := OccupancyGrid()).fit(torch.tensor([[-1.0] * 3, top]), 40, None)
+    grid.hull &= torch.rand(grid.hull.shape) < 0.3
+    slopes, counts = torch.tensor([1.0, -2.0, 3.0]), []
+    results = []
+    for rough in (False, True):
+        grid.refresh(lambda points: counts.append(len(points)) or points @ slopes, 0.5, rough)
+        results.append(grid.log_density.clone())
+    torch.testing.assert_close(results[1], results[0])
+    assert counts[1] < 0.16 * grid.hull.numel()

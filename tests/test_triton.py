@@ -12,6 +12,7 @@ from scenery import assert_composites_like_torch, assert_padding_changes_no_ray,
 
 from nerf_activations import BKANLayer, CoordinateMLP
 from nerf_activations.networks.activations import BUILT_IN
+from nerf_activations.networks.encoding import FrequencyEncoding
 from nerf_activations.rendering import compositing, marching
 from nerf_activations.rendering.marching import Budget
 
@@ -46,7 +47,7 @@ def test_triton_mlp(name, inputs, coordinates, layers, width, outputs, monkeypat
     with torch.no_grad():
         for layer in network.layers:  # opens the skip
             layer.weight += 0.01 * network.activation.unit * torch.randn_like(layer.weight)
-    monkeypatch.setattr(network, "_activate", None)  # so the layers cannot run one by one
+    monkeypatch.setattr(network, "_states", None)  # so the layers cannot run one by one
     plain = CoordinateMLP(inputs, outputs, name, layers, width, coordinates=coordinates, kernels="torch").double()
 
     def reference(twin, x):
@@ -62,6 +63,18 @@ def test_triton_mlp(name, inputs, coordinates, layers, width, outputs, monkeypat
             torch.testing.assert_close(network(x.to(DEVICE)), saving)
 
 
+def test_triton_mlp_takes_its_input_in_parts():
+    network = CoordinateMLP(30, 3, "gaussian", 2, 32, kernels="triton").to(DEVICE)
+    parts, dtype = torch.rand(70, 30).to(DEVICE).split([9, 21], dim=1), torch.float16
+    assert max(errors_against_float64(network, *parts, autocast=True, dtype=dtype)) < 0.02
+
+
+def test_triton_encoding():
+    x = torch.rand(70, 3) * 2 - 1
+    got = FrequencyEncoding(3, 10, "triton").to(DEVICE)(x.to(DEVICE))
+    torch.testing.assert_close(got.cpu().double(), FrequencyEncoding(3, 10).double()(x.double()), atol=5e-4, rtol=0)
+
+
 @pytest.mark.parametrize(("basis", "shape"), [("bspline", (3, 37, 4)), ("gaussian", (2, 5, 3)), ("relu", (1, 1, 1))])
 def test_triton_per_edge_bkan(basis, shape):
     layer = BKANLayer(*shape, basis, kernels="triton")
@@ -74,6 +87,16 @@ def test_triton_marching(budget):
 
     inputs = blobs(DEVICE, 150)
     assert_same_samples(marching_triton.march(*inputs, budget), marching.march(*inputs, budget))
+
+
+def test_triton_marching_ends_on_rays_of_no_direction():
+    from nerf_activations.rendering import marching_triton
+
+    lattice, rays, offsets = blobs(DEVICE, 3)
+    rays.origins[:], rays.fars[:] = 0, 1e10
+    rays.directions[0], rays.directions[1] = 0, torch.nan
+    got, expected = (march(lattice, rays, offsets).starts for march in (marching_triton.march, marching.march))
+    assert got.tolist() == expected.tolist()
 
 
 def test_triton_compositing():
@@ -91,4 +114,4 @@ def test_triton_kernels_compile_for_sm80_and_sm90(tmp_path):
     script = Path(__file__).with_name("compile_triton.py")
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count(".target sm_80") == done.stdout.count(".target sm_90") == 14
+    assert done.stdout.count(".target sm_80") == done.stdout.count(".target sm_90") == 15

@@ -89,7 +89,7 @@ class Activation:
 
     def __call__(self, x: Tensor, *values: Tensor) -> Tensor:
         """The formula at `x`. `values` are its parameters in order; the defaults if left out."""
-        values = values or tuple(x.new_tensor(value) for value in self.defaults.values())
+        values = values or tuple(x.new_full((), value) for value in self.defaults.values())
         return self.formula(x, **dict(zip(self.defaults, values, strict=True)))
 
 

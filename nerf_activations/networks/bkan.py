@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from nerf_activations.errors import check_choice, check_range
 from nerf_activations.networks.activations import Activation, Formula, get_activation
 from nerf_activations.networks.backend import Kernels, choose_kernels
+from nerf_activations.networks.mlp import activate
 from nerf_activations.networks.tracing import scalar_source
 
 Knots = Literal["per-edge", "shared", "fixed"]
@@ -108,7 +109,8 @@ class BKANLayer(nn.Module):
         return y.view(*x.shape[:-1], self.out_features)
 
     def _bases(self, rows: Tensor) -> Tensor:
-        return self.basis(self.squeeze * (rows[:, :, None, None] - self.shift), *self.values)
+        x = self.squeeze * (rows[:, :, None, None] - self.shift)
+        return activate(self.basis, x, self.values, self.kernels)
 
     def _sum(self, rows: Tensor) -> Tensor:
         if self.knots == "per-edge":

@@ -28,8 +28,11 @@ class FrequencyEncoding(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.octaves:
             return x
-        if choose_kernels(self.kernels, x, self.table) == "numba" and not x.requires_grad:
-            from nerf_activations.networks.cpu.encoding import fused_encoding
+        if (kernels := choose_kernels(self.kernels, x, self.table)) != "torch" and x.numel() and not x.requires_grad:
+            if kernels == "numba":
+                from nerf_activations.networks.cpu.encoding import fused_encoding
+            else:
+                from nerf_activations.networks.gpu.encoding import fused_encoding
 
             return fused_encoding(x.reshape(-1, self.dimensions), self.table).view(*x.shape[:-1], self.out_features)
         angles = x.tile(1 + 2 * self.octaves) * self.table[:-2].sum(0) + self.table[-2]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,16 @@ from nerf_activations.networks.tracing import scalar_source, tolerates_error
 def skip_layer(num_layers: int) -> int | None:
     """The layer that sees the input again: the middle one, in networks of four layers or more."""
     return num_layers // 2 if num_layers >= 4 else None
+
+
+def activate(activation: Activation, x: Tensor, values: Tensor, kernels: Kernels) -> Tensor:
+    """The formula at `x`, with the parameters `values`."""
+    wanted = choose_kernels(kernels, values) == "triton" and x.numel() and not values.requires_grad
+    if wanted and (source := scalar_source(activation)):
+        from nerf_activations.networks.gpu.activation import fused_activation
+
+        return fused_activation(source, values, x)
+    return activation(x.to(values.dtype), *values)  # in bf16 each of the formula's steps would round
 
 
 class CoordinateMLP(nn.Module):
@@ -102,7 +113,8 @@ class CoordinateMLP(nn.Module):
             result = self._fused_on_cpu(source, rows) if kernels == "numba" else self._fused_on_gpu(source, rows)
             if result is not None:
                 return result.view(*batch, output.out_features)
-        return output(self.hidden_states(torch.cat(inputs, dim=-1))[-1]).to(output.weight.dtype)
+        (last,) = deque(self._states(torch.cat(inputs, dim=-1)), maxlen=1)
+        return output(last).to(output.weight.dtype)
 
     @property
     def _weights(self) -> list[Tensor]:
@@ -124,15 +136,17 @@ class CoordinateMLP(nn.Module):
         shape = Shape(self.in_features, output.in_features, output.out_features, len(hidden), max(self.input_layers))
         if self.log_factors is not None or not len(rows[0]) or not shape.suits(device, dtype):
             return None
-        x = torch.cat(rows, dim=1) if rows[1:] else rows[0]
-        return fused_mlp(source, shape, self.coordinates, dtype, self.values, self._weights, x)
+        return fused_mlp(source, shape, self.coordinates, dtype, self.values, self._weights, *rows)
 
     def hidden_states(self, x: Tensor) -> list[Tensor]:
         """The output of each activated layer."""
-        states: list[Tensor] = []
+        return list(self._states(x))
+
+    def _states(self, x: Tensor) -> Iterator[Tensor]:
+        state = x[..., :0]
         for index, (layer, values) in enumerate(zip(self.layers, self.values, strict=False)):
             if index in self.input_layers:
-                exact, rest = self.coordinates, torch.cat([x[..., self.coordinates :], *states[-1:]], dim=-1)
+                exact, rest = self.coordinates, torch.cat([x[..., self.coordinates :], state], dim=-1)
                 with torch.autocast(x.device.type, enabled=False):
                     sums = nn.functional.linear(
                         x[..., :exact].to(layer.bias.dtype), layer.weight[:, :exact], layer.bias
@@ -140,18 +154,8 @@ class CoordinateMLP(nn.Module):
                 if rest.shape[-1]:
                     sums = sums + nn.functional.linear(rest, layer.weight[:, exact:])
             else:
-                sums = layer(states[-1])
-            states.append(self._activate(sums, values))
-        return states
-
-    def _activate(self, sums: Tensor, values: Tensor) -> Tensor:
-        wanted = choose_kernels(self.kernels, values) == "triton" and not values.requires_grad
-        if wanted and (source := scalar_source(self.activation)):
-            from nerf_activations.networks.gpu.activation import fused_activation
-
-            return fused_activation(source, values, sums)
-        # In bf16 each of the formula's steps would round.
-        return self.activation(sums.to(values.dtype), *values)
+                sums = layer(state)
+            yield (state := activate(self.activation, sums, values, self.kernels))
 
     def groups(self) -> list[Group]:
         """The parameters, for the optimiser. Layers that feed the activation learn in its unit."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from nerf_activations.networks.backend import Kernels, Precision, autocast, choose_kernels
+from nerf_activations.networks.gpu.streams import side_by_side
 
 Method = Literal["soap", "muon", "adam"]
 
@@ -65,8 +67,8 @@ class Optimiser:
         """The part of a step that differs from one to the next. `progress` runs from 0 to 1 over training."""
         rate = self.learning_rate * schedule(step, progress)
         for part in self.parts:
-            for group in part.param_groups:
-                factor = part.prepare(group["params"]) if isinstance(part, _MatrixOptimiser) else 1
+            factors = part.prepare() if isinstance(part, _MatrixOptimiser) else [1.0] * len(part.param_groups)
+            for group, factor in zip(part.param_groups, factors, strict=True):
                 group["lr"].fill_(rate * group["unit"] * factor)
 
     def apply(self) -> None:
@@ -98,16 +100,19 @@ class Optimiser:
 class _MatrixOptimiser(torch.optim.Optimizer):
     """Treats each layer as one (out, in) matrix, with the bias as its last column."""
 
-    def prepare(self, tensors: Sequence[Tensor]) -> float:
-        """Get a layer ready for a step. Returns a factor on its learning rate."""
+    def prepare(self) -> list[float]:
+        """Get ready for a step. Returns a factor on each layer's learning rate."""
         raise NotImplementedError
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            tensors = group["params"]
-            if tensors[0].grad is not None:
-                self.update(tensors, [tensor.grad for tensor in tensors], group["lr"], self.state[tensors[0]])
+        layers = [(group["params"], group["lr"]) for group in self.param_groups if group["params"][0].grad is not None]
+        jobs = [partial(self.update, each, [x.grad for x in each], rate, self.state[each[0]]) for each, rate in layers]
+        side_by_side(jobs, self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.param_groups[0]["lr"].device
 
     def update(self, tensors: list[Tensor], gradients: list[Tensor], rate: Tensor, state: dict[str, Any]) -> None:
         update = self.direction(torch.cat([_as_matrix(gradient) for gradient in gradients], dim=1), state)
@@ -127,9 +132,9 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 class _Muon(_MatrixOptimiser):
     """Nesterov momentum, made nearly orthogonal by Newton-Schulz steps (Jordan et al.), at the size of Adam's."""
 
-    def prepare(self, tensors: Sequence[Tensor]) -> float:
-        shapes = [_as_matrix(tensor).shape for tensor in tensors]
-        return 0.2 * math.sqrt(max(shapes[0][0], sum(shape[1] for shape in shapes)))
+    def prepare(self) -> list[float]:
+        layers = [[_as_matrix(tensor).shape for tensor in group["params"]] for group in self.param_groups]
+        return [0.2 * math.sqrt(max(shapes[0][0], sum(shape[1] for shape in shapes))) for shapes in layers]
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         momentum = state.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 1 - _MOMENTUM)
@@ -145,12 +150,13 @@ class _Muon(_MatrixOptimiser):
 class _Soap(_MatrixOptimiser):
     """Adam in the eigenbasis of GᵀG: SOAP (Vyas et al.) on the input side, where activations are correlated."""
 
-    def prepare(self, tensors: Sequence[Tensor]) -> float:
-        state = self.state[tensors[0]]
-        state["count"] = count = state.get("count", 0) + 1
-        if "basis" in state and (count % (10 if count < 100 else 20) == 0 or count == 4):
-            self._turn(state)
-        return math.sqrt(1 - _SQUARE_DECAY**count) / (1 - _MOMENTUM**count)
+    def prepare(self) -> list[float]:
+        states = [self.state[group["params"][0]] for group in self.param_groups]
+        for state in states:
+            state["count"] = state.get("count", 0) + 1
+        due = [state for state in states if "basis" in state and _turns_at(state["count"])]
+        side_by_side([partial(self._turn, state) for state in due], self.device)
+        return [math.sqrt(1 - _SQUARE_DECAY ** state["count"]) / (1 - _MOMENTUM ** state["count"]) for state in states]
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         if "basis" not in state:
@@ -176,6 +182,11 @@ class _Soap(_MatrixOptimiser):
         order = (state["basis"] * image).sum(0).argsort(descending=True)
         state["square"].copy_(state["square"].index_select(1, order))
         state["basis"].copy_(torch.linalg.qr(image.index_select(1, order))[0])
+
+
+def _turns_at(count: int) -> bool:
+    """The Gram matrix settles as training goes on, and its basis with it."""
+    return count == 4 or count % (10 if count < 100 else 20 if count < 500 else 60) == 0
 
 
 def _soap_state(state: dict[str, Any]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from nerf_activations.analysis.metrics import score_images
 from nerf_activations.analysis.perceptual import lpips
 from nerf_activations.analysis.smoothness import lipschitz_bound
+from nerf_activations.networks.backend import choose_kernels
 from nerf_activations.networks.bkan import BKANLayer
 from nerf_activations.networks.optimiser import Group
 from nerf_activations.plugin.callers import requested_outputs
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 ON_REQUEST = {"normals": 3, "lipschitz": 1}
 """Outputs that cost more than the picture does, and their channels."""
 _SAMPLES_PER_CHUNK = 1 << 19
+_MARCHED_AT_ONCE = Budget(1 << 23)
+"""The most samples that are marched at a time outside training."""
 _SPLIT_FROM = 0.8
 """The share of training that reads pixels at their centres alone, which covers four times as many."""
 
@@ -115,7 +118,7 @@ class ActivationModel(Model):
         return {"fields": list(self.parameters())}
 
     def advance(self, step: int, progress: float, samples: int) -> bool:
-        """Get ready for a training step of so many samples. Returns whether any buffer was replaced."""
+        """Get ready for a training step of so many samples. Returns whether any buffer changed."""
         self.field.advance(progress)
         self.rays_in_training = self.pixel_rays if progress >= _SPLIT_FROM else 1
         return self.sampler.advance(self.field, step, progress, samples)
@@ -132,9 +135,11 @@ class ActivationModel(Model):
 
     def render(self, bundle: RayBundle) -> Rendering:
         """Pixels of the data."""
-        return self._render(bundle, self.rays_in_training if self.training else self.pixel_rays)
+        if self.training:
+            return self._render(bundle, self.rays_in_training, self.budget)
+        return self._render(bundle, self.pixel_rays)
 
-    def _render(self, bundle: RayBundle, per_pixel: int) -> Rendering:
+    def _render(self, bundle: RayBundle, per_pixel: int, budget: Budget | None = None) -> Rendering:
         scale, count = self.scale, len(bundle)
         rays = Rays(
             (bundle.origins.float() - self.box.mean(0)) * scale,
@@ -144,7 +149,7 @@ class ActivationModel(Model):
         )
         if per_pixel > 1:
             rays = subpixels.split(rays, subpixels.pixel_widths(bundle.pixel_area), self.home[1])
-        return self.sampler(self.field, rays, self.budget if self.training else None, self.config.gradient_share)
+        return self.sampler(self.field, rays, budget, self.config.gradient_share)
 
     def errors(self, sums: Tensor, rgba: Tensor) -> tuple[Tensor, Tensor]:
         """Each pixel's squared error as it is scored, and its loss, which also counts any known opacity."""
@@ -213,8 +218,7 @@ class ActivationModel(Model):
         requested = [*requested_outputs(), *self.view.shown_outputs()]
         extras = {name.removeprefix("raw-") for name in requested}
         per_pixel = self._rays_needed(bundle)
-        chunks = (bundle[rows].to(self.device) for rows in self.chunks(len(bundle), per_pixel))
-        parts = [self._outputs(self._render(chunk, per_pixel), chunk.origins, extras) for chunk in chunks]
+        parts = [self._outputs(part, origins, extras) for part, origins in self.in_chunks(bundle, per_pixel)]
         outputs = {key: torch.cat([part[key] for part in parts]).view(*shape, -1).to(device) for key in parts[0]}
         if "lipschitz" in outputs and "raw-lipschitz" not in requested:  # colour maps take [0, 1]
             outputs["lipschitz"] /= outputs["lipschitz"].max().clamp(min=1e-12)
@@ -223,11 +227,17 @@ class ActivationModel(Model):
                 outputs.setdefault(name, outputs["rgb"].new_zeros(1).expand(*shape, channels))
         return outputs
 
-    def chunks(self, count: int, per_pixel: int) -> list[slice]:
-        """Slices of `count` pixels that are small enough to render at once."""
-        rays = min(self.config.eval_num_rays_per_chunk, _SAMPLES_PER_CHUNK // self.sampler.samples_per_ray)
-        size = max(1, rays // per_pixel)
-        return [slice(start, start + size) for start in range(0, count, size)]
+    def in_chunks(self, bundle: RayBundle, per_pixel: int) -> Iterator[tuple[Rendering, Tensor]]:
+        """Render as many pixels at a time as memory allows. Each chunk comes with the origins from its first on."""
+        rays, done = self.config.eval_num_rays_per_chunk, 0
+        lean = isinstance(self.sampler, OccupancySampler) and choose_kernels(self.config.kernels, self.box) == "triton"
+        if not lean:  # the others hold every step of every ray, or run best within the cache
+            rays = min(rays, _SAMPLES_PER_CHUNK // self.sampler.samples_per_ray)
+        while done < len(bundle):
+            chunk = bundle[done : done + max(1, rays // per_pixel)].to(self.device)
+            rendering = self._render(chunk, per_pixel, _MARCHED_AT_ONCE)
+            done += len(rendering.sums)
+            yield rendering, chunk.origins
 
     def get_rgba_image(self, outputs: dict[str, Tensor], output_name: str = "rgb") -> Tensor:
         """The colour without the background, and the opacity."""

@@ -42,8 +42,8 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     """The weight of the squared error in opacity, for images with alpha."""
     softness_loss: float = 3e-4
     """The weight of a penalty that keeps surfaces soft early in training, with the occupancy sampler."""
-    cuda_graphs: bool = False
-    """Train with fixed shapes, and replay each step as a CUDA graph. Has not yet been run on a GPU."""
+    cuda_graphs: bool | None = None
+    """Train with fixed shapes, and replay each step as a CUDA graph. By default on a GPU, wherever it works."""
     extend_to_nodes: int | None = None
     """Grow B-KAN's grids to this many nodes part-way through training."""
     extend_at: float = 0.3
@@ -52,7 +52,7 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     """Entries in each level of the hash encoding, as a power of two."""
     hash_implementation: Implementation | None = None
     """By default tinycudann where it imports, else nerfstudio's torch code."""
-    eval_num_rays_per_chunk: int = 1 << 15
+    eval_num_rays_per_chunk: int = 1 << 20
     """Most rays that are rendered at a time."""
     enable_collider: Suppress[bool] = False
     collider_params: Suppress[dict[str, float] | None] = None

@@ -13,6 +13,8 @@ from tyro.conf import Suppress
 
 from nerf_activations.analysis.metrics import decibels
 from nerf_activations.errors import UserError, one_line_errors
+from nerf_activations.networks.activations import get_activation
+from nerf_activations.networks.gpu.replay import waits_for_host
 from nerf_activations.plugin import checkpoints, scene
 from nerf_activations.plugin.datamanager import SceneDataManager, SceneDataManagerConfig
 from nerf_activations.plugin.model import ActivationModel
@@ -64,8 +66,7 @@ class ActivationPipeline(VanillaPipeline):
             if local_rank == 0:
                 print(*data.dataparser.splits.notes, sep="\n", end="\n" * bool(data.dataparser.splits.notes))
             scene.choose_sampler(config.model, data)
-            if self.fixed_shapes:
-                self._check_fixed_shapes()
+            self.fixed_shapes = self._fixes_shapes(torch.device(device))
             found = scene.measure(config.model, data) if config.fresh else None
             self._model = config.model.setup(
                 scene_box=data.train_dataset.scene_box,
@@ -111,26 +112,27 @@ class ActivationPipeline(VanillaPipeline):
         training = self.training
         up = self.model.home[1:2]
         self.eval()
-        self.model.render(RayBundle(self.model.home[:1], up, pixel_area=up[:, :1]))
+        self.model.render(RayBundle(self.model.home[:1], up, pixel_area=torch.zeros_like(up[:, :1])))
         self.train(training)
 
-    @property
-    def fixed_shapes(self) -> bool:
-        return self.config.model.cuda_graphs
-
-    def _check_fixed_shapes(self) -> None:
+    def _fixes_shapes(self, device: torch.device) -> bool:
         config = self.config.model
+        if not (device.type == "cuda" if config.cuda_graphs is None else config.cuda_graphs):
+            return False
+        formulas = [get_activation(each.formula_source) for each in (config, config.head)]
         obstacles = {
             f"the {config.sampler} sampler": config.sampler != "occupancy",
             "the hash encoding": config.encoding == "hash",
             "train-num-rays-per-batch": self.config.datamanager.train_num_rays_per_batch,
             "several devices": self.world_size > 1,
+            "an activation that waits for the host": any(waits_for_host(each, device) for each in formulas),
         }
-        if found := [name for name, present in obstacles.items() if present]:
+        if (found := [name for name, present in obstacles.items() if present]) and config.cuda_graphs:
             raise UserError(f"cuda-graphs does not work with {' or '.join(found)}")
+        return not found
 
     def prepare_step(self, step: int, progress: float) -> bool:
-        """Set the step's size, and update the draw and the sampler. Returns whether any buffer was replaced."""
+        """Set the step's size, and update the draw and the sampler. Returns whether any buffer changed."""
         config, model = self.config.model, self.model
         assert config.samples_per_step is not None
         stage = round(progress * _STAGES) / _STAGES if self.fixed_shapes else progress
@@ -143,8 +145,9 @@ class ActivationPipeline(VanillaPipeline):
         """From now on draw a few more pixels than fit the budget, since the marcher stops there."""
         if budget := self.model.budget:
             rays = self.datamanager.get_train_rays_per_batch()
+            most = max(_MAX_RAYS, budget.samples // 4)
             samples_per_pixel = samples_per_ray * self.model.rays_in_training
-            fitting = min(budget.samples / max(samples_per_pixel, 1e-3), 4 * rays + 16, _MAX_RAYS)
+            fitting = min(budget.samples / max(samples_per_pixel, 1e-3), 4 * rays + 16, most)
             if not budget.fixed:
                 self.datamanager.set_train_rays_per_batch(int(1.03 * fitting) + 1)
             elif not fitting <= rays <= 1.25 * fitting + 1:  # each new shape costs a capture
@@ -157,7 +160,7 @@ class ActivationPipeline(VanillaPipeline):
         rays, samples = len(rendering.sums), rendering.samples
         self.datamanager.error_map.report(batch["pixels"][:rays], errors["loss"], samples.kept)
         uniform = rendering.counted(batch["valid"]) / batch["chances"][:rays]
-        rendered = torch.as_tensor(rendering.num_rays, device=uniform.device)
+        rendered = samples.starts.new_zeros(()) + rendering.num_rays
         metrics = {
             "squared_error": errors["scored"] @ uniform / uniform.sum().clamp(min=1e-12),
             "opacity": rendering.sums[:, 3].detach().max(),
@@ -171,8 +174,7 @@ class ActivationPipeline(VanillaPipeline):
         """The error over the fixed rays of the val views."""
         self.eval()
         bundle, batch = self.datamanager.next_eval(step)
-        chunks = self.model.chunks(len(bundle), self.model.pixel_rays)
-        sums = torch.cat([self.model.render(bundle[rows]).sums for rows in chunks])
+        sums = torch.cat([part.sums for part, _ in self.model.in_chunks(bundle, self.model.pixel_rays)])
         self.train()
         error = self.model.errors(sums, batch["rgba"])[0] @ batch["valid"] / batch["valid"].sum()
         return None, {"rgb_loss": error}, {"psnr": decibels(float(error))}

@@ -88,7 +88,7 @@ class OccupancySampler(Sampler):
         samples = self.grid.march(rays, offsets.flatten(), budget)
         density, colour = radiance(samples.positions, samples.directions, share)
         composite = compositing.implementation(choose_kernels(self.kernels, density))
-        sums, weights = composite(density * self.grid.lattice.step, colour, samples)
+        sums, weights = composite(density * self.grid.marching[0], colour, samples)
         rendering = Rendering(merge(sums, rays.per_pixel), weights, samples, rays.per_pixel)
         if self.training and self.softness:
             excess = (density.log() - self.log_ceiling).relu()

@@ -8,6 +8,7 @@ from nerf_activations.networks.gpu.replay import Replay, Results
 from nerf_activations.networks.optimiser import Optimiser
 from nerf_activations.plugin import ranks
 from nerf_activations.plugin.pipeline import ActivationPipeline
+from nerf_activations.plugin.samplers import OccupancySampler
 
 _LOSS_SCALE = 1024
 """Keeps gradients within tinycudann's float16. The optimisers' steps do not depend on it."""
@@ -35,12 +36,13 @@ class Stepper:
             self._changes += 1
         if self.pipeline.prepare_step(step, progress):
             ranks.copy_from_first(model)
-            self._changes += 1
         self.optimiser.prepare(step, progress)
         if self._replay is None:
             return self._work()
         pixels = self.pipeline.datamanager.get_train_rays_per_batch()
-        return self._replay((self._changes, model.budget, pixels, model.rays_in_training))
+        assert isinstance(model.sampler, OccupancySampler)
+        steps = model.sampler.grid.lattice.most_steps
+        return self._replay((self._changes, model.budget, pixels, model.rays_in_training, steps))
 
     def _work(self) -> Results:
         _, losses, metrics = self.pipeline.get_train_loss_dict(0)

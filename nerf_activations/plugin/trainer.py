@@ -97,7 +97,8 @@ class ActivationTrainer(Trainer):
         size = f"{int(cameras.width[0])}×{int(cameras.height[0])}"
         views = f"{len(cameras)} training views of {size}, {len(data.eval_dataset)} val views"
         print(f"Data: {views}; {config.sampler} sampler")
-        print(f"Path: {config.describe_path(torch.device(self.device))}")
+        graphs = ", CUDA graphs" * (self.pipeline.fixed_shapes and self.device != "cpu")
+        print(f"Path: {config.describe_path(torch.device(self.device))}{graphs}")
         if self.viewer_state is not None:
             print(*getattr(self.viewer_state, "viewer_info", []))
 

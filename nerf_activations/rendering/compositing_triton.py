@@ -1,4 +1,4 @@
-"""`compositing.composite` in Triton, forward and backward. A program walks a block of rays in step."""
+"""`compositing.composite` in Triton, forward and backward. A program walks a few rays, a stretch at a time."""
 
 from __future__ import annotations
 
@@ -10,76 +10,95 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nerf_activations.rendering.compositing import sample_values
+from nerf_activations.networks.gpu.functions import INTERPRETED
 from nerf_activations.rendering.marching import Samples
 
-_RAYS = 64
+TILING = {"RAYS": 64 if INTERPRETED else 8, "SAMPLES": 16, "num_warps": 4}
 
 
 @triton.jit
 def _rays(starts: tl.tensor, rays: int, RAYS: tl.constexpr) -> tl.tensor:
-    """This program's rays with their first and end samples, and the five channels in a block of eight."""
-    ray, channel = tl.program_id(0) * RAYS + tl.arange(0, RAYS), tl.arange(0, 8)[None, :]
-    first, end = tl.load(starts + ray, ray < rays, 0), tl.load(starts + ray + 1, ray < rays, 0)
-    return first, end, channel, ray[:, None] * 5 + channel, (ray[:, None] < rays) & (channel < 5)
+    """This program's rays as a column, with their first and end samples."""
+    ray = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]
+    return ray, tl.load(starts + ray, ray < rays, 0), tl.load(starts + ray + 1, ray < rays, 0)
+
+
+@triton.jit
+def _values(colours: tl.tensor, distances: tl.tensor, sample: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """As `compositing.sample_values`."""
+    colour = colours + 3 * sample
+    red, green, blue = tl.load(colour, live, 0.0), tl.load(colour + 1, live, 0.0), tl.load(colour + 2, live, 0.0)
+    return red, green, blue, live.to(tl.float32), tl.load(distances + sample, live, 0.0)
 
 
 @triton.jit(do_not_specialize=["rays"])
 def forward_kernel(
-    depths: tl.tensor, values: tl.tensor, starts: tl.tensor, sums: tl.tensor, weights: tl.tensor, behind: tl.tensor,
-    rays: int, RAYS: tl.constexpr,
+    depths: tl.tensor, colours: tl.tensor, distances: tl.tensor, starts: tl.tensor, sums: tl.tensor, weights: tl.tensor,
+    behind: tl.tensor, rays: int, RAYS: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
-    sample, end, channel, place, real = _rays(starts, rays, RAYS)
-    light, total = tl.full((RAYS,), 1.0, tl.float32), tl.zeros((RAYS, 8), tl.float32)
-    while tl.max(end - sample, 0) > 0:
+    ray, first, end = _rays(starts, rays, RAYS)
+    channel, reached = tl.arange(0, 8)[None, :], first
+    passed, total = tl.zeros((RAYS, 1), tl.float32), tl.zeros((RAYS, 8), tl.float32)
+    while tl.max(end - reached) > 0:
+        sample = reached + tl.arange(0, SAMPLES)[None, :]
         live = sample < end
+        previous = tl.load(depths + sample - 1, live & (sample > first), 0.0)
+        light = tl.exp(-passed - tl.cumsum(previous, 1))
         after = light * tl.exp(-tl.load(depths + sample, live, 0.0))
         tl.store(weights + sample, light - after, live)
         tl.store(behind + sample, after, live)
-        value = tl.load(values + sample[:, None] * 5 + channel, live[:, None] & (channel < 5), 0.0)
-        total += (light - after)[:, None] * value
-        light = after
-        sample += 1
-    tl.store(sums + place, total, real)
+        values = _values(colours, distances, sample, live)
+        for index in tl.static_range(5):
+            total += tl.where(channel == index, tl.sum((light - after) * values[index], 1, keep_dims=True), 0.0)
+        passed += tl.sum(previous, 1, keep_dims=True)
+        reached += SAMPLES
+    tl.store(sums + 5 * ray + channel, total, (ray < rays) & (channel < 5))
 
 
 @triton.jit(do_not_specialize=["rays"])
 def backward_kernel(
-    values: tl.tensor, starts: tl.tensor, weights: tl.tensor, behind: tl.tensor, given: tl.tensor,
-    to_depths: tl.tensor, to_values: tl.tensor, rays: int, RAYS: tl.constexpr,
+    colours: tl.tensor, distances: tl.tensor, starts: tl.tensor, weights: tl.tensor, behind: tl.tensor,
+    given: tl.tensor, to_depths: tl.tensor, to_colours: tl.tensor, rays: int, RAYS: tl.constexpr, SAMPLES: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, sample, channel, place, real = _rays(starts, rays, RAYS)
-    gradient, later = tl.load(given + place, real, 0.0), tl.zeros((RAYS,), tl.float32)
-    while tl.max(sample - first, 0) > 0:
-        sample -= 1
+    """Walks from the far end."""
+    ray, first, reached = _rays(starts, rays, RAYS)
+    later = tl.zeros((RAYS, 1), tl.float32)
+    while tl.max(reached - first) > 0:
+        sample = reached - 1 - tl.arange(0, SAMPLES)[None, :]
         live = sample >= first
-        own, wanted = sample[:, None] * 5 + channel, live[:, None] & (channel < 5)
-        weight, value = tl.load(weights + sample, live, 0.0), tl.sum(gradient * tl.load(values + own, wanted, 0.0), 1)
-        tl.store(to_values + own, gradient * weight[:, None], wanted)
-        tl.store(to_depths + sample, tl.load(behind + sample, live, 0.0) * value - later, live)
-        later += weight * value
+        weight, values = tl.load(weights + sample, live, 0.0), _values(colours, distances, sample, live)
+        worth = tl.zeros((RAYS, SAMPLES), tl.float32)
+        for index in tl.static_range(5):
+            gradient = tl.load(given + 5 * ray + index, ray < rays, 0.0)
+            worth += gradient * values[index]
+            if index < 3:
+                tl.store(to_colours + 3 * sample + index, gradient * weight, live)
+        dimmed = later + (tl.cumsum(weight * worth, 1) - weight * worth)
+        tl.store(to_depths + sample, tl.load(behind + sample, live, 0.0) * worth - dimmed, live)
+        later += tl.sum(weight * worth, 1, keep_dims=True)
+        reached -= SAMPLES
 
 
 class _Composite(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, depths: Tensor, values: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-        rays = len(starts) - 1
+    def forward(ctx: Any, depths: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        rays = len(rest[-1]) - 1
         sums, weights, behind = depths.new_zeros(rays, 5), torch.zeros_like(depths), torch.empty_like(depths)
         if len(depths):
-            forward_kernel[(triton.cdiv(rays, _RAYS),)](depths, values, starts, sums, weights, behind, rays, _RAYS)
-        ctx.save_for_backward(values, starts, weights, behind)
+            forward_kernel[(triton.cdiv(rays, TILING["RAYS"]),)](depths, *rest, sums, weights, behind, rays, **TILING)
+        ctx.save_for_backward(*rest, weights, behind)
         ctx.mark_non_differentiable(weights)
         return sums, weights
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, given: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        values, _, weights, _ = saved = ctx.saved_tensors
-        results = torch.zeros_like(weights), torch.zeros_like(values)
-        if len(weights):
-            backward_kernel[(triton.cdiv(len(given), _RAYS),)](*saved, given.contiguous(), *results, len(given), _RAYS)
-        return *results, None
+        saved, rays = ctx.saved_tensors, len(given)
+        results = torch.zeros_like(saved[1]), torch.zeros_like(saved[0])
+        if len(saved[0]):
+            backward_kernel[(triton.cdiv(rays, TILING["RAYS"]),)](*saved, given.contiguous(), *results, rays, **TILING)
+        return *results, None, None
 
 
 def composite(depths: Tensor, colours: Tensor, samples: Samples) -> tuple[Tensor, Tensor]:
-    return _Composite.apply(depths.contiguous(), sample_values(colours, samples), samples.starts)
+    return _Composite.apply(depths.contiguous(), colours.contiguous(), samples.distances, samples.starts)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nerf_activations.errors import check_choice
 from nerf_activations.networks.activations import get_activation
-from nerf_activations.networks.backend import autocast
+from nerf_activations.networks.backend import autocast, same_weights
 from nerf_activations.networks.encoding import FrequencyEncoding
 from nerf_activations.networks.optimiser import Group
 from nerf_activations.networks.settings import BKAN, MAX_WIDTH, NetworkSettings, checked_source
@@ -20,6 +20,8 @@ from nerf_activations.rendering.thinning import thinned
 Encoding = Literal["frequency", "none", "hash"]
 
 _MAX_LOG_DENSITY = 15.0
+_MAX_ROWS = 1 << 19
+"""Samples that go through the networks at a time, where no gradient is kept."""
 
 
 @dataclass
@@ -117,6 +119,9 @@ class RadianceField(nn.Module):
         return self.trunk.hidden_states(self.encode_position(positions))
 
     def _logits(self, positions: Tensor, directions: Tensor) -> Tensor:
+        if len(positions) > _MAX_ROWS and not torch.is_grad_enabled():
+            with same_weights({}):
+                return torch.cat(list(map(self._logits, positions.split(_MAX_ROWS), directions.split(_MAX_ROWS))))
         features = self.features(positions)
         with autocast(self.precision, positions.device):
             colour = self.head(self.encode_direction(directions), features)

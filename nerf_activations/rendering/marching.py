@@ -61,21 +61,29 @@ class Lattice:
 
     log_density: Tensor
     spacing: float
-    step: float
-    """Distance between samples."""
-    threshold: float
-    """Samples whose interpolated log-density is lower are left out."""
-    opaque: float
-    """A ray stops at this cached optical depth."""
+    settings: Tensor
+    """The distance between samples; the interpolated log-density below which they are left out; and the cached optical
+    depth at which a ray stops. A tensor, so that a CUDA graph sees them change."""
 
     @property
     def half_size(self) -> list[float]:
         return [(count - 1) * self.spacing / 2 for count in self.log_density.shape]
 
-    @functools.cached_property
+    @property
     def corner(self) -> Tensor:
         """`half_size`, on the lattice's device."""
-        return self.log_density.new_tensor(self.half_size)
+        return _constant(tuple(self.half_size), self.log_density.device)
+
+    @functools.cached_property
+    def most_steps(self) -> int:
+        """Enough steps for any ray, rounded up so that the number seldom changes."""
+        return 32 * math.ceil(2 * math.hypot(*self.half_size) / float(self.settings[0]) / 32)
+
+
+@functools.cache
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept for good, since a CUDA graph may hold its address."""
+    return torch.tensor(values, device=device)
 
 
 def clip_to_box(rays: Rays, half_size: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,30 +105,23 @@ def allot(counts: Tensor, budget: Budget | None, per_pixel: int) -> tuple[Tensor
     return starts, None, int(starts[-1])
 
 
-def along(rays: Rays, distances: Tensor, starts: Tensor, kept: Tensor | None) -> Samples:
-    """The samples at these distances. Padding lies at the origin, where any field is defined."""
-    samples = Samples(rays.origins, rays.directions, distances, starts, kept)
-    samples.directions = rays.directions[samples.ray_indices]
-    samples.positions = rays.origins[samples.ray_indices] + distances[:, None] * samples.directions
-    if kept is not None:
-        samples.positions *= samples.real[:, None]
-    return samples
-
-
 def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
     """Sample k of a ray lies k + offset steps past its entry to the box. Rays past the budget are dropped."""
-    enter, leave = clip_to_box(rays, lattice.corner)
-    steps = torch.arange(math.ceil(2 * math.hypot(*lattice.half_size) / lattice.step), device=enter.device)
-    distances = enter[:, None] + (steps + offsets[:, None]) * lattice.step
+    (enter, leave), (step, threshold, opaque) = clip_to_box(rays, lattice.corner), lattice.settings
+    distances = enter[:, None] + (torch.arange(lattice.most_steps, device=enter.device) + offsets[:, None]) * step
     positions = rays.origins[:, None] + distances[..., None] * rays.directions[:, None]
     places = (positions / lattice.corner).flip(-1)[None, None]
     cached = torch.nn.functional.grid_sample(
         lattice.log_density[None, None], places, padding_mode="border", align_corners=True
     )[0, 0, 0]
-    keep = (distances < leave[:, None]) & (cached > lattice.threshold)
-    depth = torch.where(keep, cached.exp() * lattice.step, 0).cumsum(1)
-    keep[:, 1:] &= depth[:, :-1] < lattice.opaque
+    keep = (distances < leave[:, None]) & (cached > threshold)
+    depth = torch.where(keep, cached.exp() * step, 0).cumsum(1)
+    keep[:, 1:] &= depth[:, :-1] < opaque
     starts, kept, total = allot(keep.sum(1), budget, rays.per_pixel)
     counted = keep.flatten().cumsum(0)
     chosen = torch.searchsorted(counted[:-1], torch.arange(total, device=counted.device), right=True)
-    return along(rays, distances.flatten()[chosen], starts, kept)
+    spread = positions.flatten(0, 1)[chosen], rays.directions[chosen // lattice.most_steps], distances.flatten()[chosen]
+    samples = Samples(*spread, starts, kept)
+    if kept is not None:  # padding lies at the origin, where any field is defined
+        samples.positions *= samples.real[:, None]
+    return samples

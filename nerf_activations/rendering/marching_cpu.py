@@ -20,7 +20,7 @@ _BLOCK = 4
 
 def clearance(lattice: Lattice) -> Tensor:
     """For each block of 4³ cells, the chessboard distance in blocks to one that may hold a sample."""
-    occupied = lattice.log_density > lattice.threshold
+    occupied = lattice.log_density > lattice.settings[1]
     for axis in range(3):
         beyond = torch.zeros_like(occupied.narrow(axis, 0, 1)).repeat_interleave(_BLOCK, axis)
         occupied = torch.cat([occupied, beyond], axis).unfold(axis, _BLOCK + 1, _BLOCK).any(-1)
@@ -105,12 +105,13 @@ def march(lattice: Lattice, blocks: Tensor, rays: Rays, offsets: Tensor, budget:
     tensors = rays.origins, rays.directions, rays.nears, rays.fars, offsets
     origins, directions, nears, fars, shifts = (x.contiguous().numpy() for x in tensors)
     firsts, counts = np.empty(len(origins)), np.empty(len(origins), np.int64)
-    bits = np.empty((len(origins), int(2 * math.hypot(*lattice.half_size) / lattice.step) // 64 + 1), np.int64)
-    settings = lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
+    bits = np.empty((len(origins), lattice.most_steps // 64 + 1), np.int64)
+    step, threshold, opaque = lattice.settings.tolist()
+    settings = lattice.spacing, step, threshold, opaque
     grids = lattice.log_density.numpy(), blocks.numpy()
     _find(*grids, *settings, origins, directions, nears, fars, shifts, firsts, bits, counts)
     starts, kept, total = allot(torch.from_numpy(counts), budget, rays.per_pixel)
     new = torch.empty if kept is None else torch.zeros
     outputs = new(total, 3), new(total, 3), new(total)
-    _write(origins, directions, firsts, bits, starts.numpy(), lattice.step, *(output.numpy() for output in outputs))
+    _write(origins, directions, firsts, bits, starts.numpy(), step, *(output.numpy() for output in outputs))
     return Samples(*outputs, starts, kept)

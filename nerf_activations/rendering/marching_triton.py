@@ -1,4 +1,7 @@
-"""`marching.march` in Triton: one pass counts each ray's samples, and a second writes them."""
+"""`marching.march` in Triton: one pass counts each ray's samples, and a second writes them.
+
+A program takes a few rays, and looks up a stretch of steps on each at once.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples, allot, along, clip_to_box
+from nerf_activations.networks.gpu.functions import INTERPRETED
+from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples, allot
 
-_RAYS = 128
+TILING = {"RAYS": 128 if INTERPRETED else 4, "STEPS": 32, "num_warps": 4}
 
 
 @triton.jit
-def _cell(origin: tl.tensor, direction: tl.tensor, distance: tl.tensor, spacing: float, size: int) -> tl.tensor:
-    place = tl.minimum(tl.maximum((origin + distance * direction) / spacing + (size - 1) * 0.5, 0.0), size - 1.0)
+def _triple(rows: tl.tensor, ray: tl.tensor) -> tl.tensor:
+    return tl.load(rows + 3 * ray), tl.load(rows + 3 * ray + 1), tl.load(rows + 3 * ray + 2)
+
+
+@triton.jit
+def _along(start: tl.tensor, way: tl.tensor, distance: tl.tensor) -> tl.tensor:
+    return start[0] + distance * way[0], start[1] + distance * way[1], start[2] + distance * way[2]
+
+
+@triton.jit
+def _cell(position: tl.tensor, spacing: float, size: int) -> tl.tensor:
+    place = tl.minimum(tl.maximum(position * (1 / spacing) + (size - 1) * 0.5, 0.0), size - 1.0)
     index = tl.minimum(place.to(tl.int32), size - 2)
     return index, place - index
 
@@ -30,54 +44,75 @@ def _face(corner: tl.tensor, stride: int, v: tl.tensor, w: tl.tensor, live: tl.t
     return _between(near, _between(tl.load(corner + stride, live, 0.0), tl.load(corner + stride + 1, live, 0.0), w), v)
 
 
-@triton.jit(do_not_specialize=["rays"])
+@triton.jit(do_not_specialize=["rays", "size_x", "size_y", "size_z"])
 def march_kernel(
-    lattice: tl.tensor, origins: tl.tensor, directions: tl.tensor, firsts: tl.tensor, lasts: tl.tensor,
-    counts: tl.tensor, distances: tl.tensor, rays: int, size_x: int, size_y: int, size_z: int,
-    spacing: float, step: float, threshold: float, opaque: float, WRITE: tl.constexpr, RAYS: tl.constexpr,
+    lattice: tl.tensor, settings: tl.tensor, origins: tl.tensor, directions: tl.tensor, nears: tl.tensor,
+    fars: tl.tensor, offsets: tl.tensor, counts: tl.tensor, skipped: tl.tensor,
+    out_positions: tl.tensor, out_directions: tl.tensor, out_distances: tl.tensor,
+    rays: int, size_x: int, size_y: int, size_z: int, spacing: float,
+    WRITE: tl.constexpr, RAYS: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without WRITE, fills `counts`. With it, reads each ray's start from there and fills `distances`."""
-    ray = tl.program_id(0) * RAYS + tl.arange(0, RAYS)
-    real = ray < rays
-    ray = tl.minimum(ray, rays - 1)
-    x, y, z = tl.load(origins + 3 * ray), tl.load(origins + 3 * ray + 1), tl.load(origins + 3 * ray + 2)
-    dx, dy, dz = tl.load(directions + 3 * ray), tl.load(directions + 3 * ray + 1), tl.load(directions + 3 * ray + 2)
-    first, last = tl.load(firsts + ray), tl.load(lasts + ray)
-    count = tl.load(counts + ray) if WRITE else tl.zeros((RAYS,), tl.int64)
-    depth, taken = tl.zeros((RAYS,), tl.float32), tl.zeros((RAYS,), tl.float32)
-    live = real & (first < last)
-    while tl.max(live.to(tl.int32), 0) > 0:
-        distance = first + taken * step
-        i, u = _cell(x, dx, distance, spacing, size_x)
-        j, v = _cell(y, dy, distance, spacing, size_y)
-        k, w = _cell(z, dz, distance, spacing, size_z)
-        corner = lattice + (i * size_y + j) * size_z + k
-        cached = _between(_face(corner, size_z, v, w, live), _face(corner + size_y * size_z, size_z, v, w, live), u)
-        keep = live & (cached > threshold)
-        if WRITE:
-            # The two passes may round differently at the threshold, so a ray never writes past its own share.
-            tl.store(distances + count, distance, keep & (count < tl.load(counts + ray + 1)))
-        count += keep.to(tl.int64)
-        depth += tl.where(keep, tl.exp(cached) * step, 0.0)
-        taken += 1.0
-        live = live & (first + taken * step < last) & (depth < opaque)
+    """Without WRITE, fills `counts`, and `skipped` with the steps that a ray may leave out before its first sample.
+    With it, reads each ray's start from `counts` and fills the outputs."""
+    own = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]
+    ray, size = tl.minimum(own, rays - 1), (size_x, size_y, size_z)
+    step, threshold, opaque = _triple(settings, 0)
+    origin, direction = _triple(origins, ray), _triple(directions, ray)
+    enter, leave = tl.load(nears + ray), tl.where(own < rays, tl.load(fars + ray), -float("inf"))
+    for axis in tl.static_range(3):
+        pace = tl.where(tl.abs(direction[axis]) < 1e-12, 1e-12, direction[axis])
+        middle, half = -origin[axis] / pace, (size[axis] - 1) * spacing / 2 / tl.abs(pace)
+        enter = tl.maximum(enter, middle - half, tl.PropagateNan.ALL)
+        leave = tl.minimum(leave, middle + half)
+    across = (size_x + size_y + size_z) * spacing  # ends even a ray of no direction
+    first = enter + tl.load(offsets + ray) * step
+    depth, taken, count = tl.zeros((RAYS, 1), tl.float32), tl.zeros((RAYS, 1), tl.int32), tl.zeros((RAYS, 1), tl.int32)
+    empty, live = taken, first < leave
+    if WRITE:
+        start, taken = tl.load(counts + ray), tl.load(skipped + ray)
+        wanted = (tl.load(counts + ray + 1) - start).to(tl.int32)
+        live &= wanted > 0
+    while tl.max(live.to(tl.int32)) > 0:
+        distance = first + (taken + tl.arange(0, STEPS)[None, :]) * step
+        point = _along(origin, direction, distance)
+        i, u = _cell(point[0], spacing, size_x)
+        j, v = _cell(point[1], spacing, size_y)
+        k, w = _cell(point[2], spacing, size_z)
+        corner, keep = lattice + (i * size_y + j) * size_z + k, live & (distance < leave)
+        cached = _between(_face(corner, size_z, v, w, keep), _face(corner + size_y * size_z, size_z, v, w, keep), u)
+        keep &= cached > threshold
+        if WRITE:  # the two passes may round differently at the threshold, so a ray stops by its count
+            rank = count + tl.cumsum(keep.to(tl.int32), 1) - 1
+            keep &= rank < wanted
+            tl.store(out_distances + start + rank, distance, keep)
+            for axis in tl.static_range(3):
+                tl.store(out_positions + 3 * (start + rank) + axis, point[axis], keep)
+                tl.store(out_directions + 3 * (start + rank) + axis, direction[axis], keep)
+        else:
+            depths = tl.where(keep, tl.minimum(tl.exp(cached) * step, opaque + 1), 0.0)
+            keep &= depth + (tl.cumsum(depths, 1) - depths) < opaque
+            depth += tl.sum(depths, 1, keep_dims=True)
+        count += tl.sum(keep.to(tl.int32), 1, keep_dims=True)
+        taken += STEPS
+        empty = tl.where(count == 0, taken, empty)
+        live &= (first + taken * step < leave) & (taken * step < across)
+        live &= count < wanted if WRITE else depth < opaque
     if not WRITE:
-        tl.store(counts + ray, count, real)
+        tl.store(counts + ray, count, own < rays)
+        tl.store(skipped + ray, empty, own < rays)
 
 
 def march(lattice: Lattice, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
-    enter, leave = clip_to_box(rays, lattice.corner)
-    inputs = (
-        lattice.log_density,
-        rays.origins.contiguous(),
-        rays.directions.contiguous(),
-        enter + offsets * lattice.step,
-        leave,
-    )
-    settings = *lattice.log_density.shape, lattice.spacing, lattice.step, lattice.threshold, lattice.opaque
-    counts = torch.empty(len(enter), dtype=torch.int64, device=enter.device)
-    march_kernel[(triton.cdiv(len(counts), _RAYS),)](*inputs, counts, enter, len(counts), *settings, False, _RAYS)
+    tensors = lattice.log_density, lattice.settings, rays.origins, rays.directions, rays.nears, rays.fars, offsets
+    inputs, skipped = [x.contiguous() for x in tensors], torch.empty_like(offsets, dtype=torch.int32)
+
+    def launch(count: int, counts: Tensor, outputs: list[Tensor], write: bool) -> None:
+        sizes = count, *lattice.log_density.shape, lattice.spacing
+        march_kernel[(triton.cdiv(count, TILING["RAYS"]),)](*inputs, counts, skipped, *outputs, *sizes, write, **TILING)
+
+    launch(len(offsets), counts := torch.empty_like(offsets, dtype=torch.int64), [offsets] * 3, False)
     starts, kept, total = allot(counts, budget, rays.per_pixel)
-    count, distances = len(starts) - 1, enter.new_zeros(total + 1)  # an empty tensor has no address to pass
-    march_kernel[(triton.cdiv(count, _RAYS),)](*inputs, starts, distances, count, *settings, True, _RAYS)
-    return along(rays, distances[:total], starts, kept)
+    room = 4 * (total // 4 + 1)  # each part is aligned and has an address, so that no other kernel is compiled
+    outputs = list(offsets.new_zeros(7 * room).split(3 * room))
+    launch(len(starts) - 1, starts, outputs, True)
+    return Samples(outputs[0].view(-1, 3)[:total], outputs[1].view(-1, 3)[:total], outputs[2][:total], starts, kept)

@@ -15,10 +15,10 @@ from nerf_activations.rendering.hull import View, carve, lattice_points
 from nerf_activations.rendering.marching import Budget, Lattice, Rays, Samples
 
 _CARVED = -10.0
-_CHUNK = 1 << 15
+_CHUNK, _GPU_CHUNK = 1 << 15, 1 << 19
 _HULL_RESOLUTION = 128
 """Finer grids are carved in blocks of points, and left to pruning for the rest."""
-_FIRST_REFRESH = 60
+_FIRST_REFRESH = 40
 _REFRESH_SHARE = 0.06
 """Points read for the cache, as a share of the samples trained on."""
 
@@ -32,7 +32,7 @@ class OccupancyGrid(nn.Module):
     log_density: Tensor
     hull: Tensor
     marching: Tensor
-    """The lattice's `step`, `threshold` and `opaque`."""
+    """The lattice's `settings`."""
     next_refresh: Tensor
 
     def __init__(self, kernels: Kernels = "auto") -> None:
@@ -53,7 +53,7 @@ class OccupancyGrid(nn.Module):
     def _derived(self) -> dict[str, Any]:
         """What follows from the buffers, kept so that a step need not read them from the device."""
         if self._cache.get("of") is not self.log_density or self._cache["version"] != self.log_density._version:
-            lattice = Lattice(self.log_density, self.spacing, *self.marching.tolist())
+            lattice = Lattice(self.log_density, self.spacing, self.marching)
             self._cache = {"of": self.log_density, "version": self.log_density._version, "lattice": lattice}
             self._cache["next_refresh"] = int(self.next_refresh)
         return self._cache
@@ -80,25 +80,44 @@ class OccupancyGrid(nn.Module):
         self.log_density = torch.where(self.hull, 0.0, _CARVED)
 
     def advance(self, log_density: Callable[[Tensor], Tensor], step: int, progress: float, budget: int) -> bool:
-        """Refresh if it is time to, which is as often as a small share of the `budget` of samples a step allows."""
+        """Refresh if it is time to, which is as often as a small share of the `budget` of samples a step allows.
+
+        A young field changes faster than that, but is smooth, so it is read more often and roughly.
+        """
         if step < self._derived["next_refresh"]:
             return False
-        wait = min(step / 2, int(self.hull.sum()) / budget / _REFRESH_SHARE)
-        self.next_refresh.fill_(step + max(20, int(wait)))
-        self.refresh(log_density, 1 - (1 - 0.25 * progress) * 4000 / (4000 + step))
+        affordable = int(self.hull.sum()) / budget / _REFRESH_SHARE
+        rough = step < 2 * affordable and progress < 0.5
+        self.next_refresh.fill_(step + max(20, int(min(step / (4 if rough else 2), affordable))))
+        self.refresh(log_density, 1 - (1 - 0.25 * progress) * 4000 / (4000 + step), rough)
         return True
 
     @torch.no_grad()
-    def refresh(self, log_density: Callable[[Tensor], Tensor], maturity: float) -> None:
-        """Read the field anew at the points of the hull. As `maturity` goes from 0 to 1, marching gets finer."""
-        points = self.hull.nonzero() * self.spacing - self.lattice.corner
-        values = torch.cat([log_density(chunk) for chunk in points.split(_CHUNK)]).clamp(_CARVED, 20)
+    def refresh(self, log_density: Callable[[Tensor], Tensor], maturity: float, rough: bool = False) -> None:
+        """Read the field anew at the hull's points, in place. As `maturity` goes from 0 to 1, marching gets finer."""
+        values = self._read_roughly(log_density) if rough else self._read(log_density, self.hull, 1)
         step = self.spacing / 2.6**maturity
         faintest = 0.03 * 0.25**maturity / step
         # While the whole field is still faint, its denser part stays.
         threshold = max(_CARVED + 1, math.log(min(faintest, 0.5 * float(values.exp().mean()))))
         self.marching.copy_(torch.tensor([step, threshold, 4 + 1.5 * maturity]))
-        self.log_density = torch.full_like(self.log_density, _CARVED).masked_scatter_(self.hull, values)
+        self.log_density.masked_scatter_(self.hull, values)
+
+    def _read(self, log_density: Callable[[Tensor], Tensor], wanted: Tensor, stride: int) -> Tensor:
+        """The field at the `wanted` among every `stride`-th point each way."""
+        points = wanted.nonzero() * (stride * self.spacing) - self.lattice.corner
+        chunks = points.split(_CHUNK if points.is_cpu else _GPU_CHUNK)
+        return torch.cat([log_density(chunk) for chunk in chunks]).clamp(_CARVED, 20)
+
+    def _read_roughly(self, log_density: Callable[[Tensor], Tensor]) -> Tensor:
+        """The field at the hull's points, interpolated from every second point each way."""
+        wanted = nn.functional.pad(self.hull, (1, 2) * 3)
+        for axis in range(3):
+            wanted = wanted.unfold(axis, 3, 2).any(-1)
+        coarse = self.log_density.new_zeros(wanted.shape).masked_scatter_(wanted, self._read(log_density, wanted, 2))
+        shape, (x, y, z) = [2 * count - 1 for count in wanted.shape], self.hull.shape
+        fine = nn.functional.interpolate(coarse[None, None], shape, mode="trilinear", align_corners=True)
+        return fine[0, 0, :x, :y, :z][self.hull]
 
     def march(self, rays: Rays, offsets: Tensor, budget: Budget | None = None) -> Samples:
         """See `marching.march`."""

@@ -1,1 +1,1 @@
-"""Triton kernels, used with `kernels="triton"`. Each has a plain torch twin one folder up."""
+"""Triton kernels, each with a plain torch twin one folder up; and CUDA graphs and streams."""

@@ -1,11 +1,7 @@
-"""A traced formula as a Triton function, and as an activation that takes one pass each way."""
+"""A traced formula as an activation that takes one pass each way."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import linecache
-import re
 from typing import Any
 
 import torch
@@ -14,29 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nerf_activations.networks.tracing import PRIMITIVES
+from nerf_activations.networks.gpu.functions import device_function, nonempty
 
 _BLOCK = 1024
-
-
-@functools.cache
-def device_function(source: str) -> Any:
-    """`formula(x, values)`, which loads its parameters from `values` and returns the value and the slope."""
-    head, *body, last = re.sub(rf"\b({'|'.join(PRIMITIVES)})\(", r"tl.\1(", source).splitlines()
-    loads = [f"    p{index} = tl.load(values + {index})" for index in range(head.count(","))]
-    value, slope = last.removeprefix("    return ").split(", ")[:2]
-    name = f"formula_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    result = f"    return tl.zeros_like(x) + {value}, tl.zeros_like(x) + {slope}\n"
-    text = "\n".join([f"def {name}(x, values):", *loads, *body, result])
-    linecache.cache[f"<{name}>"] = (len(text), None, text.splitlines(True), f"<{name}>")  # Triton reads the source
-    scope = {"tl": tl, "__name__": __name__}
-    exec(compile(text, f"<{name}>", "exec"), scope)
-    return triton.jit(scope[name])
-
-
-def nonempty(values: Tensor) -> Tensor:
-    """An activation's parameters with one spare, since an empty tensor has no address to pass."""
-    return torch.nn.functional.pad(values, (0, 1))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nerf_activations.networks.gpu.activation import device_function, nonempty
+from nerf_activations.networks.gpu.functions import device_function, nonempty
 
 _ROWS, _COLUMNS = 64, 32
 _PROGRAMS = 2048

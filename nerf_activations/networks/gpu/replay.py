@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 Results = dict[str, Tensor]
+
+
+def waits_for_host(formula: Callable[[Tensor], Tensor], device: torch.device) -> bool:
+    """Whether a formula moves values between the host and a GPU, as a branch on them does. No graph can hold that."""
+    if device.type != "cuda":
+        return False
+    x = torch.linspace(-1, 1, 8, device=device, requires_grad=True)
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            formula(x * 1).sum().backward()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return False
 
 
 class Replay:
