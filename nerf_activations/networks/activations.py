@@ -95,6 +95,7 @@ class Activation:
 
 _RECTIFIER = Tuning(first=8.0, rate=0.02)
 _WAVE = Tuning(first=10.0, rate=0.013)
+_STEP = Tuning(first=16.0, rate=0.02)
 
 _REGISTRY: dict[str, Activation] = {
     # "Beyond Periodicity", Table 1
@@ -108,9 +109,9 @@ _REGISTRY: dict[str, Activation] = {
     "relu": Activation(lambda x: relu(x), _RECTIFIER),
     "prelu": Activation(lambda x, a=0.25: where(x > 0, x, a * x), _RECTIFIER),
     "sine": Activation(lambda x, a=30.0: sin(a * x), _WAVE),
-    "tanh": Activation(lambda x: tanh(x)),
-    "sigmoid": Activation(lambda x: sigmoid(x)),
-    "silu": Activation(lambda x: x * sigmoid(x)),
+    "tanh": Activation(lambda x: tanh(x), _STEP),
+    "sigmoid": Activation(lambda x: sigmoid(x), _STEP),
+    "silu": Activation(lambda x: x * sigmoid(x), Tuning(rate=0.02)),
     "softplus": Activation(lambda x, a=10.0: softplus(a * x) / a, _RECTIFIER),
     # later rivals: FINER, the real Gabor wavelet of WIRE, and sin(ax)/ax
     "finer": Activation(lambda x, a=30.0: sin(a * (abs(x) + 1) * x), _WAVE),
