@@ -116,14 +116,13 @@ def mlp(layers: int, width: int, rows: int, kernels: Kernels, compiled: bool) ->
     }
 
 
-@functools.cache
-def matrix_rate() -> float:
+def matrix_rate(seconds: float = 0.3) -> float:
     """GFLOP/s of torch's product of two large square matrices, at the precision that training uses."""
     size = 8192 if DEVICE.type == "cuda" else 2048
     matrix = torch.randn(
         size, size, device=DEVICE, dtype=torch.bfloat16 if uses_bf16("auto", DEVICE) else torch.float32
     )
-    return 2e-9 * size**3 / median_seconds(lambda: matrix @ matrix.T)
+    return 2e-9 * size**3 / median_seconds(lambda: matrix @ matrix.T, seconds)
 
 
 def show(title: str, rows: list[Row]) -> None:
