@@ -115,7 +115,7 @@ class _MatrixOptimiser(torch.optim.Optimizer):
         return self.param_groups[0]["lr"].device
 
     def update(self, tensors: list[Tensor], gradients: list[Tensor], rate: Tensor, state: dict[str, Any]) -> None:
-        update = self.direction(torch.cat([_as_matrix(gradient) for gradient in gradients], dim=1), state)
+        update = self.direction(_joined(gradients), state)
         matrices = [_as_matrix(tensor) for tensor in tensors]
         for matrix, part in zip(matrices, update.split([m.shape[1] for m in matrices], dim=1), strict=True):
             matrix.addcmul_(part, rate, value=-1)
@@ -127,6 +127,10 @@ class _MatrixOptimiser(torch.optim.Optimizer):
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1).T if tensor.dim() == 3 else tensor.view(len(tensor), -1)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([_as_matrix(tensor) for tensor in tensors], dim=1)
 
 
 class _Muon(_MatrixOptimiser):
@@ -159,21 +163,25 @@ class _Soap(_MatrixOptimiser):
         return [math.sqrt(1 - _SQUARE_DECAY ** state["count"]) / (1 - _MOMENTUM ** state["count"]) for state in states]
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
-        if "basis" not in state:
-            gram = _conditioned(gradient.T @ gradient)
-            state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-            state["gram"] = torch.zeros_like(gram)
-            state["basis"] = torch.linalg.eigh(gram.double().nan_to_num())[1].flip(1).to(gradient)
         return soap_direction(gradient, _soap_state(state), _DECAYS)
 
     def update(self, tensors: list[Tensor], gradients: list[Tensor], rate: Tensor, state: dict[str, Any]) -> None:
+        if "basis" not in state:
+            self._start(_joined(gradients), state)
         in_rows = tensors[0].dim() == 2 and all(tensor.is_contiguous() for tensor in (*tensors, *gradients))
-        if "basis" not in state or not in_rows or choose_kernels(self.defaults["kernels"], *tensors) != "numba":
+        if not in_rows or choose_kernels(self.defaults["kernels"], *tensors) != "numba":
             return super().update(tensors, gradients, rate, state)
         from nerf_activations.networks.cpu.soap import fused_step
 
         with autocast(self.defaults["precision"], rate.device):
             return fused_step(tensors, gradients, rate, _soap_state(state), _DECAYS)
+
+    @staticmethod
+    def _start(gradient: Tensor, state: dict[str, Any]) -> None:
+        gram = _conditioned(gradient.T @ gradient)
+        state.update(momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+        state["gram"] = torch.zeros_like(gram)
+        state["basis"] = torch.linalg.eigh(gram.double().nan_to_num())[1].flip(1).to(gradient)
 
     @staticmethod
     def _turn(state: dict[str, Any]) -> None:

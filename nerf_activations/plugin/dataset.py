@@ -77,5 +77,6 @@ class PixelTable:
             local = pinhole_directions(self._intrinsics.index_select(0, images), within // widths, within % widths)
         else:
             local = self._directions.index_select(0, within + self._offsets.index_select(0, images))
-        poses = self._poses.index_select(0, images)
-        return RayBundle(poses[:, :, 3], (poses[:, :, :3] * local[:, None, :3]).sum(2), pixel_area=local[:, 3:])
+        *axes, origins = self._poses.index_select(0, images).unbind(2)
+        x, y, z, areas = local.split(1, dim=1)
+        return RayBundle(origins, (axes[0] * x).addcmul_(axes[1], y).addcmul_(axes[2], z), pixel_area=areas)
