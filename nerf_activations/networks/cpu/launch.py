@@ -19,7 +19,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
-from nerf_activations.networks.cpu.simd import FLOAT, I64, Index, Pointer, builder, padded, span
+from nerf_activations.networks.cpu.simd import FLOAT, I64, LANES, Index, Pointer, builder, padded, span
 
 
 @dataclass
@@ -58,6 +58,13 @@ def use_torch_threads() -> int:
 
 # Kernels read memory as float32 on the CPU, whatever the user has made torch's default.
 empty, zeros = (functools.partial(make, dtype=torch.float32, device="cpu") for make in (torch.empty, torch.zeros))
+
+
+def large(words: int) -> Tensor:
+    """Aligned memory from NumPy, which unlike torch asks the system for huge pages."""
+    memory = torch.from_numpy(np.empty(words + LANES, np.float32))
+    return memory[-memory.data_ptr() // 4 % LANES :][:words]
+
 
 _scratch = threading.local()
 

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from nerf_activations.networks.backend import packed_weights
 from nerf_activations.networks.cpu.functions import on_lanes
-from nerf_activations.networks.cpu.launch import Layout, Thread, empty, launch, scratch, use_torch_threads, zeros
+from nerf_activations.networks.cpu.launch import Layout, Thread, empty, large, launch, scratch, use_torch_threads, zeros
 from nerf_activations.networks.cpu.matmul import Finish, Packing, Product, gather, matmul, values_per_word
 from nerf_activations.networks.cpu.simd import LANES, Index, Lanes, Pointer, padded, span, vectors
 from nerf_activations.networks.cpu.tiles import TILE, Operand, in_strips, pitch, store_both, word_rows
@@ -236,7 +236,7 @@ def _borrow(words: int, owner: object) -> Tensor:
     """A buffer that comes back for reuse once `owner` is gone: fresh pages cost as much as the layers do."""
     buffer = _spare.pop() if _spare else empty(0)
     if len(buffer) < words:
-        buffer = empty(words + words // 8)
+        buffer = large(words + words // 8)
     weakref.finalize(owner, _spare.append, buffer)
     return buffer
 
