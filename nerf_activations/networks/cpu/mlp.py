@@ -236,7 +236,7 @@ def _borrow(words: int, owner: object) -> Tensor:
     """A buffer that comes back for reuse once `owner` is gone: fresh pages cost as much as the layers do."""
     buffer = _spare.pop() if _spare else empty(0)
     if len(buffer) < words:
-        buffer = large(words + words // 8)
+        buffer = large(2 * words)  # batches grow, and pages cost nothing until they are touched
     weakref.finalize(owner, _spare.append, buffer)
     return buffer
 
