@@ -115,6 +115,22 @@ def test_a_wrong_value_gets_one_line_and_leaves_no_folder(scene, tmp_path, flag,
     assert not list(tmp_path.iterdir())
 
 
+def test_no_kernel_is_compiled_once_the_clock_runs(scene, tmp_path, monkeypatch):
+    """The clock starts after the first step. This width is no other test's, so its kernels are new."""
+    from nerf_activations.networks.cpu.launch import _compile
+    from nerf_activations.plugin.stepping import Stepper
+
+    take, compiled = Stepper.take, []
+
+    def counted(*arguments):
+        compiled.append(_compile.cache_info().misses)
+        return take(*arguments)
+
+    monkeypatch.setattr(Stepper, "take", counted)
+    train(scene, tmp_path, "--pipeline.model.layer-width=22", "--curve-points=0", steps=60)
+    assert compiled[0] < compiled[1] == compiled[-1]
+
+
 def test_a_trailing_parser_is_accepted_and_its_options_apply(scene, tmp_path):
     call(
         "ns-train",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -40,7 +40,10 @@ def schedule(step: int, progress: float) -> float:
 
 
 class Optimiser:
-    """SOAP or Muon for the layers' matrices and Adam for all else, or Adam alone."""
+    """SOAP or Muon for the layers' matrices and Adam for all else, or Adam alone.
+
+    `streams` works on several layers at once on a GPU, which pays where a CUDA graph takes the launches off the host.
+    """
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class Optimiser:
         learning_rate: float,
         kernels: Kernels = "auto",
         precision: Precision = "auto",
+        streams: bool = False,
     ) -> None:
         self.learning_rate = learning_rate
         self.parts: list[torch.optim.Optimizer] = []
@@ -59,7 +63,7 @@ class Optimiser:
             sorted_groups[group.matrix and method != "adam"].append(settings)
         if sorted_groups[True]:
             kind = _Soap if method == "soap" else _Muon
-            self.parts.append(kind(sorted_groups[True], {"kernels": kernels, "precision": precision}))
+            self.parts.append(kind(sorted_groups[True], {"kernels": kernels, "precision": precision}, streams))
         if sorted_groups[False]:
             self.parts.append(torch.optim.Adam(sorted_groups[False], betas=(0.9, 0.99), eps=1e-15, fused=True))
 
@@ -100,6 +104,10 @@ class Optimiser:
 class _MatrixOptimiser(torch.optim.Optimizer):
     """Treats each layer as one (out, in) matrix, with the bias as its last column."""
 
+    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any], streams: bool) -> None:
+        super().__init__(groups, defaults)
+        self.streams = streams and groups[0]["lr"].is_cuda
+
     def prepare(self) -> list[float]:
         """Get ready for a step. Returns a factor on each layer's learning rate."""
         raise NotImplementedError
@@ -108,11 +116,14 @@ class _MatrixOptimiser(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         layers = [(group["params"], group["lr"]) for group in self.param_groups if group["params"][0].grad is not None]
         jobs = [partial(self.update, each, [x.grad for x in each], rate, self.state[each[0]]) for each, rate in layers]
-        side_by_side(jobs, self.device)
+        self.run(jobs)
 
-    @property
-    def device(self) -> torch.device:
-        return self.param_groups[0]["lr"].device
+    def run(self, jobs: Sequence[Callable[[], None]]) -> None:
+        if self.streams:
+            side_by_side(jobs)
+        else:
+            for job in jobs:
+                job()
 
     def update(self, tensors: list[Tensor], gradients: list[Tensor], rate: Tensor, state: dict[str, Any]) -> None:
         update = self.direction(_joined(gradients), state)
@@ -159,7 +170,7 @@ class _Soap(_MatrixOptimiser):
         for state in states:
             state["count"] = state.get("count", 0) + 1
         due = [state for state in states if "basis" in state and _turns_at(state["count"])]
-        side_by_side([partial(self._turn, state) for state in due], self.device)
+        self.run([partial(self._turn, state) for state in due])
         return [math.sqrt(1 - _SQUARE_DECAY ** state["count"]) / (1 - _MOMENTUM ** state["count"]) for state in states]
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:

@@ -24,8 +24,8 @@ class Stepper:
         self._changes = 0
 
     def _new_optimiser(self) -> Optimiser:
-        config = self.pipeline.config.model
-        return Optimiser(self.pipeline.model.groups(), config.optimizer, config.rate, config.kernels, config.precision)
+        config, groups, graphs = self.pipeline.config.model, self.pipeline.model.groups(), self.pipeline.fixed_shapes
+        return Optimiser(groups, config.optimizer, config.rate, config.kernels, config.precision, streams=graphs)
 
     def take(self, step: int, progress: float) -> Results:
         """Returns the losses and metrics, which a GPU may still be computing."""

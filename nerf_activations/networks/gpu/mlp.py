@@ -39,7 +39,7 @@ class Shape:
         """Inputs, units and outputs, grown to sizes that Triton multiplies."""
         return tuple(max(16, triton.next_power_of_2(size)) for size in (self.inputs, self.units, self.outputs))
 
-    def tiling(self, kind: str = "forward") -> dict[str, int]:
+    def tiling(self) -> dict[str, int]:
         rows = 128 if max(self.blocks) > 128 else 64
         return {"ROWS": rows, "PIECE": min(self.blocks[1], 128), "num_warps": rows // 16, "num_stages": 2}
 
@@ -108,7 +108,7 @@ class _Fused(torch.autograd.Function):
         more: Tensor | None, *parameters: Tensor,
     ) -> Tensor:  # fmt: skip
         (source, coordinates, dtype, save), shape = settings, plan.shape
-        weights, tiling = plan.pack(parameters, dtype), shape.tiling("saving" if save else "forward")
+        weights, tiling = plan.pack(parameters, dtype), shape.tiling()
         blocks, out = triton.cdiv(len(x), tiling["ROWS"]), x.new_empty(len(x), shape.outputs)
         saved = blocks * tiling["ROWS"] if save else 1
         inputs = x.new_empty(saved, shape.blocks[0], dtype=dtype)
@@ -126,7 +126,7 @@ class _Fused(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
         shape, (entries, hidden, exits, inputs, states, slopes) = ctx.plan.shape, ctx.saved_tensors
-        (_, width, outputs), tiling = shape.blocks, shape.tiling("backward")
+        (_, width, outputs), tiling = shape.blocks, shape.tiling()
         deltas, top = torch.empty_like(slopes), inputs.new_empty(len(inputs), outputs)
         totals = given.new_empty(len(inputs) // tiling["ROWS"], ctx.plan.counts[-1])
         backward_kernel[(len(totals),)](

@@ -15,13 +15,10 @@ def _streams(device: torch.device) -> list[torch.cuda.Stream]:
     return [torch.cuda.Stream(device) for _ in range(_STREAMS)]
 
 
-def side_by_side(jobs: Sequence[Callable[[], None]], device: torch.device) -> None:
-    """Each job sees the work that came before, and what follows sees them all. On a CPU they take turns."""
-    if device.type != "cuda":
-        for job in jobs:
-            job()
-        return
-    main, streams = torch.cuda.current_stream(device), _streams(device)[: len(jobs)]
+def side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+    """Each job sees the work that came before, and what follows sees them all."""
+    main = torch.cuda.current_stream()
+    streams = _streams(main.device)[: len(jobs)]
     for index, stream in enumerate(streams):
         stream.wait_stream(main)
         with torch.cuda.stream(stream):
