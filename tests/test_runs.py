@@ -126,6 +126,15 @@ def test_a_later_format_or_missing_tinycudann_is_named(run, tmp_path):
             evaluate(copy)
 
 
+def test_a_run_of_triton_kernels_opens_without_a_gpu(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    config = shutil.copytree(run, tmp_path / "copy") / "config.yml"
+    expected, text = evaluate(config.parent)["psnr"], config.read_text()
+    assert text.count("kernels: auto") == 1
+    config.write_text(text.replace("kernels: auto", "kernels: triton"))
+    assert evaluate(config.parent)["psnr"] == expected
+
+
 def test_a_full_disk_keeps_the_last_checkpoint(scene, tmp_path, monkeypatch):
     run = train(scene, tmp_path, steps=3)
 

@@ -81,6 +81,8 @@ class ActivationTrainerConfig(TrainerConfig):
             self.load_dir, self.load_step = self.get_checkpoint_dir(), self.load_step or steps[-1]
         elif callers.evaluated_config_path():
             raise SystemExit(f"error: there is no checkpoint in {self.get_checkpoint_dir()}")
+        if self.pipeline.model.kernels == "triton" and not torch.cuda.is_available():
+            self.pipeline.model.kernels = "auto"
         if moved := os.environ.get(DATA_VARIABLE):
             data = self.pipeline.datamanager
             self.data = data.data = data.dataparser.data = Path(moved).resolve()
