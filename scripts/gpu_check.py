@@ -27,7 +27,8 @@ _LIMIT = 540
 _START_UP = 25
 """What a training is expected to take beyond its budget."""
 _PATHS = {
-    "torch": ("kernels=torch", "cuda-graphs=False"),
+    "torch": ("kernels=torch",),
+    "torch_graphs": ("kernels=torch", "cuda-graphs=True"),
     "triton_graphs": ("kernels=triton", "cuda-graphs=True"),
 }
 _TINY = ("num-layers=1", "layer-width=8", "grid-resolution=8", "samples-per-step=256", "precision=float32")
