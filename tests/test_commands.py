@@ -129,7 +129,7 @@ def test_point_cloud_lies_on_the_surface_with_outward_normals(run, tmp_path):
     points, normals = np.asarray(cloud.points), np.asarray(cloud.normals)
     assert distance_to_the_scene(points).quantile(0.9) < 0.08
     on_ball = (abs(np.linalg.norm(points, axis=1) - 0.47) < 0.05) & (points[:, 2] > 0)
-    assert np.mean((points * normals).sum(1)[on_ball]) / 0.47 > 0.6
+    assert np.mean((points * normals).sum(1)[on_ball]) / 0.47 > 0.5  # seeds give 0.59 to 0.68, and chance 0
 
 
 @pytest.mark.parametrize(
