@@ -36,8 +36,12 @@ class Shape:
 
     @property
     def blocks(self) -> tuple[int, ...]:
-        """Inputs, units and outputs, grown to sizes that Triton multiplies."""
-        return tuple(max(16, triton.next_power_of_2(size)) for size in (self.inputs, self.units, self.outputs))
+        """Inputs, units and outputs, grown to powers of two.
+
+        On Hopper, the assembler in Triton 3.6 (ptxas 12.8) turns products under 64 wide into code that reads the
+        wrong memory.
+        """
+        return tuple(max(64, triton.next_power_of_2(size)) for size in (self.inputs, self.units, self.outputs))
 
     def tiling(self) -> dict[str, int]:
         rows = 128 if max(self.blocks) > 128 else 64

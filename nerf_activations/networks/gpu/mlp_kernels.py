@@ -16,6 +16,22 @@ def _tile(start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: t
 
 
 @triton.jit
+def _paired(x: tl.tensor) -> tl.tensor:
+    """Two 16-bit values in each word. Carried around a loop one by one, each would take a register."""
+    if x.dtype != tl.float32:
+        low, high = tl.split(x.to(tl.uint16, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2))
+        x = low.to(tl.uint32) | high.to(tl.uint32) << 16
+    return x
+
+
+@triton.jit
+def _unpaired(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+    if kind != tl.float32:
+        x = tl.join(x.to(tl.uint16), (x >> 16).to(tl.uint16)).reshape(x.shape[0], x.shape[1] * 2)
+    return x.to(kind, bitcast=True)
+
+
+@triton.jit
 def _gather(whole: tl.tensor, last: tl.tensor, new: tl.tensor, piece: int) -> tl.tensor:
     """The layer of which `new` is the final piece; or `whole`, if another is yet to come."""
     if new.shape[1] == whole.shape[1]:
@@ -26,10 +42,17 @@ def _gather(whole: tl.tensor, last: tl.tensor, new: tl.tensor, piece: int) -> tl
 
 
 @triton.jit
+def _locate(piece: int, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    """A piece's layer and first unit. The product comes last, or Triton 3.6 misses its alignment and moves each value
+    by itself."""
+    return piece // (WIDTH // PIECE), piece % (WIDTH // PIECE) * PIECE
+
+
+@triton.jit
 def _place(piece: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
     """Where this block's rows of a piece start in a (layer, row, unit) tensor."""
-    block = piece * PIECE // WIDTH * tl.num_programs(0).to(tl.int64) + tl.program_id(0)
-    return block * ROWS * WIDTH + piece * PIECE % WIDTH
+    layer, unit = _locate(piece, WIDTH, PIECE)
+    return (layer * tl.num_programs(0).to(tl.int64) + tl.program_id(0)) * ROWS * WIDTH + unit
 
 
 @triton.jit
@@ -39,16 +62,17 @@ def _activate(
 ) -> tl.tensor:  # fmt: skip
     ROWS: tl.constexpr = sums.shape[0]
     PIECE: tl.constexpr = sums.shape[1]
-    value, slope = formula(sums, values + piece * PIECE // WIDTH * VALUES)
+    layer, unit = _locate(piece, WIDTH, PIECE)
+    value, slope = formula(sums, values + layer * VALUES)
     if WIDTH > UNITS:
-        real = piece * PIECE % WIDTH + tl.arange(0, PIECE)[None, :] < UNITS
+        real = unit + tl.arange(0, PIECE)[None, :] < UNITS
         value, slope = tl.where(real, value, 0.0), tl.where(real, slope, 0.0)
     value = value.to(states.dtype.element_ty)
     if SAVE:
         place = _place(piece, ROWS, WIDTH, PIECE)
         tl.store(_tile(states + place, ROWS, PIECE, WIDTH), value)
         tl.store(_tile(slopes + place, ROWS, PIECE, WIDTH), slope.to(value.dtype))
-    return value
+    return _paired(value)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -72,7 +96,7 @@ def forward_kernel(
     if SAVE:
         tl.store(_tile(inputs + first * IN, ROWS, IN, IN), given.to(kind))
     rest = tl.where(column >= COORDINATES, given, 0.0).to(kind)
-    state, last = tl.zeros((ROWS, WIDTH), kind), tl.zeros((ROWS, PIECE), kind)
+    state, last = _paired(tl.zeros((ROWS, WIDTH), kind)), _paired(tl.zeros((ROWS, PIECE), kind))
     sums = tl.zeros((ROWS, PIECE), tl.float32)
     # Each part starts at a layer that sees the input. A piece is activated while the next one's weights load.
     for part in tl.static_range(1 + (SKIP > 0)):
@@ -84,22 +108,23 @@ def forward_kernel(
             sums = tl.zeros((ROWS, PIECE), tl.float32) + tl.load(biases + piece * PIECE + unit)
             if part > 0:
                 weights = tl.load(_tile(hidden + (SKIP - 1) * WIDTH * WIDTH + half * PIECE, WIDTH, PIECE, WIDTH))
-                sums = tl.dot(state, weights, sums)
+                sums = tl.dot(_unpaired(state, kind), weights, sums)
             if INPUTS > COORDINATES:
                 sums = tl.dot(rest, tl.load(_tile(entries + part * IN * WIDTH + half * PIECE, IN, PIECE, WIDTH)), sums)
             for axis in tl.static_range(COORDINATES):
                 slant = tl.load(exact + (part * IN + axis) * WIDTH + half * PIECE + unit)
                 sums += tl.load(x + read * FIRST + axis) * slant
         for piece in range((part * SKIP + 1) * PIECES, (SKIP if part == 0 and SKIP > 0 else LAYERS) * PIECES):
-            bias = tl.load(biases + piece * PIECE + unit)
             new = _activate(sums, piece - 1, values, states, slopes, formula, VALUES, SAVE, UNITS, WIDTH)
             state, last = _gather(state, last, new, piece - 1), new
-            start = (piece * PIECE // WIDTH - 1) * WIDTH * WIDTH + piece * PIECE % WIDTH
-            sums = tl.dot(state, tl.load(_tile(hidden + start, WIDTH, PIECE, WIDTH))) + bias
+            layer, start = _locate(piece, WIDTH, PIECE)
+            weights = tl.load(_tile(hidden + (layer - 1) * WIDTH * WIDTH + start, WIDTH, PIECE, WIDTH))
+            sums = tl.dot(_unpaired(state, kind), weights) + tl.load(biases + piece * PIECE + unit)
     new = _activate(sums, LAYERS * PIECES - 1, values, states, slopes, formula, VALUES, SAVE, UNITS, WIDTH)
     state = _gather(state, last, new, 1)
     output = tl.arange(0, OUT)[None, :]
-    result = tl.dot(state, tl.load(_tile(exits, WIDTH, OUT, OUT))) + tl.load(biases + LAYERS * WIDTH + output)
+    result = tl.dot(_unpaired(state, kind), tl.load(_tile(exits, WIDTH, OUT, OUT)))
+    result += tl.load(biases + LAYERS * WIDTH + output)
     tl.store(out + row * OUTPUTS + output, result, (row < rows) & (output < OUTPUTS))
 
 
@@ -111,7 +136,7 @@ def _record(delta: tl.tensor, piece: int, deltas: tl.tensor, totals: tl.tensor, 
     tl.store(totals + piece * PIECE + tl.arange(0, PIECE), tl.sum(delta, 0))
     delta = delta.to(deltas.dtype.element_ty)
     tl.store(_tile(deltas + place, ROWS, PIECE, WIDTH), delta)
-    return delta
+    return _paired(delta)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -130,7 +155,7 @@ def backward_kernel(
     top = tl.load(given + row * OUTPUTS + output[None, :], (row < rows) & (output[None, :] < OUTPUTS), 0.0)
     tl.store(totals + LAYERS * WIDTH + output, tl.sum(top, 0))
     tl.store(_tile(outputs + first * OUT, ROWS, OUT, OUT), top.to(kind))
-    delta, last = tl.zeros((ROWS, WIDTH), kind), tl.zeros((ROWS, PIECE), kind)
+    delta, last = _paired(tl.zeros((ROWS, WIDTH), kind)), _paired(tl.zeros((ROWS, PIECE), kind))
     piece, exact = (LAYERS - 1) * PIECES, tl.zeros((ROWS, PIECE), tl.float32)
     for half in tl.static_range(PIECES):
         if half > 0:
@@ -142,5 +167,6 @@ def backward_kernel(
         slope = tl.load(_tile(slopes + _place(following, ROWS, WIDTH, PIECE), ROWS, PIECE, WIDTH))
         new = _record(exact, piece, deltas, totals, WIDTH)
         delta, last, piece = _gather(delta, last, new, piece), new, following
-        exact = slope * tl.dot(delta, tl.trans(tl.load(_tile(hidden + piece * PIECE * WIDTH, PIECE, WIDTH, WIDTH))))
+        weights = tl.load(_tile(hidden + piece * PIECE * WIDTH, PIECE, WIDTH, WIDTH))
+        exact = slope * tl.dot(_unpaired(delta, kind), tl.trans(weights))
     _record(exact, piece, deltas, totals, WIDTH)
