@@ -86,7 +86,7 @@ def main(
     Args:
         output: The JSON file.
         data: A scene; by default our own.
-        target: The encoding of the long run, which has Triton kernels and CUDA graphs.
+        target: The encoding of the long run, which has the default flags otherwise.
         seconds: The length of that run; by default 3 minutes with the encoding, and 5 with none.
         only: Run just the parts whose names start so.
         rehearse: Run each part at a tiny size, with Triton's interpreter if there is no GPU.
@@ -103,7 +103,7 @@ def main(
         folder, tests = Path(temporary), Path(__file__).parents[1] / "tests"
         if (scene := data) is None:
             write_scene(scene := folder / "scene", *((12, 6, 1, 1) if rehearse else (200, 100)))
-        chosen = "triton_compositing" if rehearse else "not sm80"
+        chosen = "triton_compositing" if rehearse else "not sm80 and not sweep"
         testing = "python", "-m", "pytest", tests / "test_triton.py", tests / "test_cuda.py", "-k", chosen
 
         def mlp(depth: int, width: int) -> Any:
@@ -113,8 +113,7 @@ def main(
             return training(scene, folder, None if rehearse else 8, *_PATHS[name])
 
         def long_run() -> Any:
-            flags = f"encoding={target}", *_PATHS["triton_graphs"]
-            return training(scene, folder, None if rehearse else length, *flags, scored=True)
+            return training(scene, folder, None if rehearse else length, f"encoding={target}", scored=True)
 
         # With the seconds that each is expected to take.
         parts: dict[str, tuple[float, Callable[[], Any]]] = {

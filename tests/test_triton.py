@@ -1,5 +1,6 @@
 """On a GPU these run the kernels. Elsewhere they run under Triton's interpreter."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -31,6 +32,14 @@ def test_triton_activation(name):
     assert errors(CoordinateMLP(3, 2, name, 1, 260, kernels="triton"), torch.rand(50, 3) * 2 - 1) < 3e-4
 
 
+SWEEP = [
+    *((name, 51, 3, 8, 256, 64) for name in BUILT_IN),
+    *((name, 91, 0, 2, 128, 3) for name in BUILT_IN),
+    *(("gaussian", *sizes) for sizes in itertools.product((3, 39, 100, 200), [3], (1, 4), (24, 128, 256), (3, 200))),
+]
+"""Each is compiled apart, and only a card shows what its assembler makes of it."""
+
+
 @pytest.mark.parametrize(
     ("name", "inputs", "coordinates", "layers", "width", "outputs"),
     [
@@ -38,6 +47,7 @@ def test_triton_activation(name):
         ("sine", 3, 3, 4, 128, 32),
         ("silu", 59, 0, 1, 64, 3),
         ("super-gaussian", 2, 2, 5, 20, 1),
+        *(pytest.param(*case, id="-".join(map(str, ("sweep", *case)))) for case in SWEEP if DEVICE == "cuda"),
     ],
 )
 def test_triton_mlp(name, inputs, coordinates, layers, width, outputs, monkeypatch):
