@@ -45,6 +45,7 @@ def build(kernel, constants, capability, halves=()):
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= 1024 * SHARED_KILOBYTES[capability], (constants, compiled.metadata.shared)
+    assert not re.search(r"swizzlingByteWidth = (32|64)", compiled.asm["ttgir"]), "see mlp.Shape.blocks"
     print(re.search(r"\.target sm_\d+", compiled.asm["ptx"])[0])
 
 

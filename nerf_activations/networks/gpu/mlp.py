@@ -38,8 +38,8 @@ class Shape:
     def blocks(self) -> tuple[int, ...]:
         """Inputs, units and outputs, grown to powers of two.
 
-        On Hopper, the assembler in Triton 3.6 (ptxas 12.8) turns products under 64 wide into code that reads the
-        wrong memory.
+        None is under 64. A narrower matrix lies in Hopper's shared memory with a swizzle of 32 or 64 bytes, for which
+        ptxas 12.8 computes wrong addresses.
         """
         return tuple(max(64, triton.next_power_of_2(size)) for size in (self.inputs, self.units, self.outputs))
 
