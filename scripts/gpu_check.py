@@ -86,7 +86,7 @@ def main(
     Args:
         output: The JSON file.
         data: A scene; by default our own.
-        target: The encoding of the long run, which has the default flags otherwise.
+        target: The encoding of the long run, which has Triton kernels and CUDA graphs.
         seconds: The length of that run; by default 3 minutes with the encoding, and 5 with none.
         only: Run just the parts whose names start so.
         rehearse: Run each part at a tiny size, with Triton's interpreter if there is no GPU.
@@ -113,7 +113,8 @@ def main(
             return training(scene, folder, None if rehearse else 8, *_PATHS[name])
 
         def long_run() -> Any:
-            return training(scene, folder, None if rehearse else length, f"encoding={target}", scored=True)
+            flags = f"encoding={target}", *_PATHS["triton_graphs"]
+            return training(scene, folder, None if rehearse else length, *flags, scored=True)
 
         # With the seconds that each is expected to take.
         parts: dict[str, tuple[float, Callable[[], Any]]] = {

@@ -20,17 +20,22 @@ def model_flags(*flags):
     return [f"--pipeline.model.{flag}" for flag in flags]
 
 
+FAST = "kernels=triton", "cuda-graphs=True"
+paths = pytest.mark.parametrize("path", [(), FAST], ids=["default", "fast"])
+
+
 def test_replayed_steps_equal_plain_ones(scene, tmp_path, monkeypatch, capsys):
     """Without the two parts of a step whose order of operations a GPU does not fix."""
-    flags = "--pipeline.datamanager.draw-by-error=False", "--pipeline.model.gradient-share=1"
+    flags = "--pipeline.datamanager.draw-by-error=False", *model_flags("gradient-share=1", *FAST)
     replayed = train(scene, tmp_path / "replayed", *flags)
     assert "triton kernels, bf16 products, CUDA graphs" in capsys.readouterr().out
     monkeypatch.setattr(Replay, "capture", lambda replay: replay.function)
     assert_same_weights(replayed, train(scene, tmp_path / "plain", *flags))
 
 
-def test_a_run_scores_the_same_on_the_cpu_and_as_well_as_one_trained_there(scene, tmp_path, monkeypatch):
-    trained = train(scene, tmp_path / "gpu", steps=300)
+@paths
+def test_a_run_scores_the_same_on_the_cpu_and_as_well_as_one_trained_there(scene, tmp_path, monkeypatch, path):
+    trained = train(scene, tmp_path / "gpu", *model_flags(*path), steps=300)
     psnr = evaluate(trained)["psnr"]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert evaluate(trained)["psnr"] == pytest.approx(psnr, abs=0.1)
@@ -40,10 +45,10 @@ def test_a_run_scores_the_same_on_the_cpu_and_as_well_as_one_trained_there(scene
 @pytest.mark.parametrize(
     "flags",
     [
-        ("activation=bkan", "num-layers=2", "layer-width=24", "extend-to-nodes=7"),
-        ("activation=bkan", "num-layers=2", "layer-width=24", "knots=per-edge"),
-        ("learn-parameters=True", "optimizer=muon"),
-        ("sampler=hierarchical", "samples-per-step=32768", "optimizer=adam"),
+        ("activation=bkan", "num-layers=2", "layer-width=24", "extend-to-nodes=7", *FAST),
+        ("activation=bkan", "num-layers=2", "layer-width=24", "knots=per-edge", *FAST),
+        ("learn-parameters=True", "optimizer=muon", *FAST),
+        ("sampler=hierarchical", "samples-per-step=32768", "optimizer=adam", "kernels=triton"),
         ("encoding=hash",),
     ],
 )
@@ -60,7 +65,7 @@ def test_an_activation_that_waits_for_the_host_trains_without_graphs(scene, tmp_
         train(scene, tmp_path / "b", *flags, "--pipeline.model.cuda-graphs=True")
 
 
-@pytest.mark.parametrize("flags", [(), ("kernels=torch", "precision=float32")], ids=["default", "older card"])
+@pytest.mark.parametrize("flags", [(), FAST, ("precision=float32",)], ids=["default", "fast", "older card"])
 def test_the_default_field_trains_and_draws_a_large_frame_in_7_gb(scene, tmp_path, flags):
     from nerf_activations.plugin.saved import open_pipeline
 

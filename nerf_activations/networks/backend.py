@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,17 +11,14 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
 from nerf_activations.errors import UserError
 
 Kernels = Literal["auto", "torch", "triton"]
-"""`auto`: Numba on the CPU, Triton where it runs, else torch. `torch`: the plain reference."""
+"""`auto`: Numba on the CPU, torch elsewhere. `torch`: the plain reference. `triton`: the GPU kernels."""
 
 Precision = Literal["auto", "float32"]
-
-_OLDEST_TRITON = Version("3.6")
 
 packed_weights: ContextVar[dict[Any, Any]] = ContextVar("packed_weights")
 """Set inside `same_weights`."""
@@ -36,23 +32,7 @@ def choose_kernels(wanted: Kernels, *tensors: Tensor) -> Literal["numba", "torch
         if not (find_spec("triton") and (tensors[0].is_cuda or os.environ.get("TRITON_INTERPRET") == "1")):
             raise UserError("kernels triton needs Triton and an NVIDIA GPU; choose from: auto, torch")
         return "triton"
-    if all(tensor.is_cpu for tensor in tensors):
-        return "numba"
-    return "triton" if _runs_triton(tensors[0].device) else "torch"
-
-
-@functools.cache
-def _runs_triton(device: torch.device) -> bool:
-    """Triton supports NVIDIA's cards from Ampere on, and builds its launchers with a C compiler."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
-        return False
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()
-    except (ImportError, RuntimeError, OSError, subprocess.CalledProcessError):
-        return False
-    return Version(triton.__version__) >= _OLDEST_TRITON
+    return "numba" if all(tensor.is_cpu for tensor in tensors) else "torch"
 
 
 @functools.cache

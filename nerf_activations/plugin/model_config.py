@@ -42,8 +42,8 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     """The weight of the squared error in opacity, for images with alpha."""
     softness_loss: float = 3e-4
     """The weight of a penalty that keeps surfaces soft early in training, with the occupancy sampler."""
-    cuda_graphs: bool | None = None
-    """Train with fixed shapes, and replay each step as a CUDA graph. By default on a GPU, wherever it works."""
+    cuda_graphs: bool = False
+    """Train with fixed shapes, and replay each step as a CUDA graph. Has not yet been run on a GPU."""
     extend_to_nodes: int | None = None
     """Grow B-KAN's grids to this many nodes part-way through training."""
     extend_at: float = 0.3

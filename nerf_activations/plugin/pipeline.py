@@ -66,7 +66,8 @@ class ActivationPipeline(VanillaPipeline):
             if local_rank == 0:
                 print(*data.dataparser.splits.notes, sep="\n", end="\n" * bool(data.dataparser.splits.notes))
             scene.choose_sampler(config.model, data)
-            self.fixed_shapes = self._fixes_shapes(torch.device(device))
+            if self.fixed_shapes:
+                self._check_fixed_shapes(torch.device(device))
             found = scene.measure(config.model, data) if config.fresh else None
             self._model = config.model.setup(
                 scene_box=data.train_dataset.scene_box,
@@ -115,10 +116,12 @@ class ActivationPipeline(VanillaPipeline):
         self.model.render(RayBundle(self.model.home[:1], up, pixel_area=torch.zeros_like(up[:, :1])))
         self.train(training)
 
-    def _fixes_shapes(self, device: torch.device) -> bool:
+    @property
+    def fixed_shapes(self) -> bool:
+        return self.config.model.cuda_graphs
+
+    def _check_fixed_shapes(self, device: torch.device) -> None:
         config = self.config.model
-        if not (device.type == "cuda" if config.cuda_graphs is None else config.cuda_graphs):
-            return False
         formulas = [get_activation(each.formula_source) for each in (config, config.head)]
         obstacles = {
             f"the {config.sampler} sampler": config.sampler != "occupancy",
@@ -127,9 +130,8 @@ class ActivationPipeline(VanillaPipeline):
             "several devices": self.world_size > 1,
             "an activation that waits for the host": any(waits_for_host(each, device) for each in formulas),
         }
-        if (found := [name for name, present in obstacles.items() if present]) and config.cuda_graphs:
+        if found := [name for name, present in obstacles.items() if present]:
             raise UserError(f"cuda-graphs does not work with {' or '.join(found)}")
-        return not found
 
     def prepare_step(self, step: int, progress: float) -> bool:
         """Set the step's size, and update the draw and the sampler. Returns whether any buffer changed."""
