@@ -63,8 +63,8 @@ class NetworkSettings:
     precision: Precision = "auto"
     """auto multiplies in bf16 where the hardware is fast at it. Coordinates stay in float32."""
     kernels: Kernels = "auto"
-    """auto: Numba on the CPU, torch on a GPU. torch: the plain reference. triton: GPU kernels that have not yet
-    been run on a GPU."""
+    """auto: Numba on the CPU, torch on a GPU. torch: the plain reference. triton: GPU kernels, with which
+    training is not measured yet."""
 
     @property
     def formula_source(self) -> str:

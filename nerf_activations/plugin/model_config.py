@@ -43,7 +43,7 @@ class ActivationModelConfig(FieldSettings, ModelConfig):
     softness_loss: float = 3e-4
     """The weight of a penalty that keeps surfaces soft early in training, with the occupancy sampler."""
     cuda_graphs: bool = False
-    """Train with fixed shapes, and replay each step as a CUDA graph. Has not yet been run on a GPU."""
+    """Train with fixed shapes, and replay each step as a CUDA graph. Not measured on a GPU yet."""
     extend_to_nodes: int | None = None
     """Grow B-KAN's grids to this many nodes part-way through training."""
     extend_at: float = 0.3

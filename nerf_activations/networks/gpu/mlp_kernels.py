@@ -43,9 +43,9 @@ def _gather(whole: tl.tensor, last: tl.tensor, new: tl.tensor, piece: int) -> tl
 
 @triton.jit
 def _locate(piece: int, WIDTH: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """A piece's layer and first unit. The product comes last, or Triton 3.6 misses its alignment and moves each value
-    by itself."""
-    return piece // (WIDTH // PIECE), piece % (WIDTH // PIECE) * PIECE
+    """A piece's layer and first unit. After a `%`, Triton 3.6 would miss the alignment and move values one by one."""
+    layer = piece * PIECE // WIDTH
+    return layer, piece * PIECE - layer * WIDTH
 
 
 @triton.jit
