@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 rehearse: .venv/installed
 	$(BIN)/python scripts/gpu_check.py --rehearse
