@@ -1,13 +1,16 @@
 """Every method, toggle and sampler, through `ns-train`."""
 
 import json
+import math
 import re
+import shutil
 
 import pytest
 import yaml
 from commands import assert_same_weights, call, checkpoint, evaluate, train
+from PIL import Image
 
-from nerf_activations.plugin.flags import METHODS
+from nerf_activations.plugin.flags import METHODS, train_arguments
 
 SILHOUETTE = 20
 """On the test scene, the true silhouette in its mean colour scores under this; see the first test."""
@@ -77,6 +80,34 @@ def test_no_encoding_drops_it_for_directions_too(scene, tmp_path):
     weights = checkpoint(train(scene, tmp_path, "--pipeline.model.encoding=none", steps=1))["pipeline"]
     assert weights["_model.field.trunk.linears.0.weight"].shape == (64, 3)
     assert weights["_model.field.head.linears.0.weight"].shape == (32, 3 + 16)
+
+
+def test_the_first_layer_is_as_steep_as_the_images_are_fine(scene, tmp_path):
+    large = shutil.copytree(scene, tmp_path / "large")
+    for path in large.rglob("*.png"):
+        Image.open(path).resize((600, 600), Image.Resampling.NEAREST).save(path)
+
+    def started(data, name, *flags):
+        return train(data, tmp_path / name, "--pipeline.model.encoding=none", "--curve-points=0", *flags, steps=1)
+
+    fine = model_config(run := started(large, "fine")).first_scale
+    side, pixel = float(checkpoint(run)["pipeline"]["_model.box"].diff(dim=0).max()), 8 * math.tan(0.31) / 600
+    assert fine == pytest.approx(12 * side / pixel / 200, rel=0.1) and fine > 20
+    assert model_config(started(scene, "coarse")).first_scale == 12
+    others = {"activation=relu": 8, "activation=sine": 10 * (fine / 12) ** 0.5, "sampler=proposal": 12}
+    for flag, scale in {**others, "first-scale=5": 5}.items():
+        assert model_config(started(large, flag, f"--pipeline.model.{flag}")).first_scale == pytest.approx(scale, 1e-3)
+    assert model_config(started(scene, "resumed", f"--load-dir={run}")).first_scale == fine
+
+
+@pytest.mark.parametrize(
+    ("layers", "width", "encoded", "plain"),
+    [(4, 128, 0.01, 0.0125), (8, 128, 0.007071, 0.00625), (8, 256, 0.005, 0.003125), (16, 512, 0.0025, 0.001563)],
+)
+def test_larger_fields_learn_more_slowly(scene, layers, width, encoded, plain):
+    for encoding, rate in {"frequency": encoded, "none": plain}.items():
+        flags = {"num-layers": layers, "layer-width": width, "encoding": encoding}
+        assert train_arguments("gaussian", flags, scene)[1]["learning_rate"] == pytest.approx(rate, rel=1e-3)
 
 
 def test_a_budget_in_seconds_replaces_the_step_limit(scene, tmp_path):

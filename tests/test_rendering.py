@@ -65,6 +65,7 @@ def test_a_ray_stops_once_it_is_opaque():
 def test_noise_on_directions_fades_and_never_reaches_a_render():
     settings = FieldSettings(num_layers=1, layer_width=16, encoding="none", num_frequencies=0, direction_noise=0.1)
     settings.resolve_field()
+    settings.fill_first_scale(encoded=False)
     field, seen = RadianceField(settings), []
     field.encode_direction.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
     for progress, training in [(0, True), (0.75, True), (0, False)]:

@@ -269,7 +269,7 @@ def test_the_flags_of_an_older_run_resume_it_as_it_was(version, scene, tmp_path)
     assert_same_weights(old, resumed := train(scene, tmp_path / "b", *flags, steps=200))
     config = open_pipeline(resumed / "config.yml").model.config
     assert (config.head_layers, config.direction_noise > 0) == (version, version > 1)
-    assert config.pixel_rays == 1
+    assert (config.pixel_rays, config.first_scale) == (1, 8.4)
 
 
 @pytest.mark.parametrize(("version", "kind"), [(1, "mlp"), (1, "bkan"), (2, "mlp"), (3, "mlp")])

@@ -45,7 +45,8 @@ class NetworkSettings:
     init: Init = "ours"
     """An MLP's initial weights: ours, torch's default, Xavier's, Kaiming's or SIREN's."""
     first_scale: float | None = None
-    """For `ours`: the size of the weights on coordinates, in the activation's unit. Sets the first frequencies."""
+    """For `ours`: the size of the weights on coordinates, in the activation's unit. Sets the first frequencies. By
+    default it follows the activation and the size of the images."""
     hidden_scale: float | None = None
     """For `ours`: the spread of the other weights, in the activation's unit over the root of the fan-in."""
     basis: str = "bspline"
@@ -76,7 +77,8 @@ class NetworkSettings:
 
         Args:
             encoded: Whether an encoding supplies the high frequencies.
-            side: For a signal that is fitted point by point, the points along its longest side.
+            side: For a signal that is fitted point by point, the points along its longest side. A radiance field
+                calls `fill_first_scale` once it has seen the data.
         """
         self.activation, self.basis = checked_source(self.activation), absolute_source(self.basis)
         formula, is_bkan = get_activation(self.formula_source), self.activation == BKAN
@@ -90,20 +92,25 @@ class NetworkSettings:
         detail = max(1.0, (side or 0) / 100)
         self.fill("coordinate_nodes", min(round(48 * detail), 512), 1, MAX_NODES)
         tuning = Tuning(rate=0.01) if is_bkan else formula.tuning
-        if formula.is_bounded:
-            # A fit's gradients are far less noisy than a radiance field's, so it can take longer steps.
-            steepness = 0.7 if encoded else max(1.0, detail / 2)
-            boldness = 1 if side is None else 1.5 if is_bkan else 2
-        else:  # steeper ramps add no detail, and would drown an encoding
-            steepness, boldness = 0.075 if encoded else 1.0, 1
-        self.fill("first_scale", tuning.first * steepness, 0)
+        if side is not None or self.first_scale is not None:
+            self.fill_first_scale(encoded, 1 if encoded else detail / 2)
         self.fill("hidden_scale", tuning.hidden * (0.6 if encoded or side else 1), 0)
         size = 1.0 if is_bkan else math.sqrt(512 / max(512, self.width * self.num_layers))
-        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else boldness), 0)
+        # A fit's gradients are far less noisy than a radiance field's, so it can take longer steps.
+        boldness = 1 if not formula.is_bounded else 1.5 if is_bkan else 2
+        unencoded = max(size, 0.5) if side is None else boldness
+        self.fill("learning_rate", tuning.rate * size * (0.8 if encoded else unencoded), 0)
         for name, kind in {"init": Init, "knots": Knots, "optimizer": Method, "kernels": Kernels}.items():
             check_choice(name, getattr(self, name), get_args(kind))
         if is_bkan and (self.learn_parameters or self.init != "ours"):
             raise UserError("learn-parameters and init are for MLPs; B-KAN learns its squeeze, and has its own init")
+
+    def fill_first_scale(self, encoded: bool, steepness: float = 1.0) -> None:
+        """`steepness` is how much finer the signal is than those of 200 points, for which `Tuning.first` holds."""
+        formula = get_activation(self.formula_source)
+        # Steeper ramps add no detail, and would drown an encoding.
+        steepness, beside_encoding = (max(1.0, steepness), 0.7) if formula.is_bounded else (1.0, 0.075)
+        self.fill("first_scale", formula.tuning.first * steepness * (beside_encoding if encoded else 1), 0)
 
     def fill(self, name: str, default: float | None, low: float, high: float = math.inf) -> None:
         """Give a field its default if it has no value, and check its range."""
@@ -125,8 +132,9 @@ class NetworkSettings:
         """The network for inputs that start with raw coordinates, which reach as far from 0 as `extent` says."""
         coordinates = len(extent)
         parameters = parse_parameters(self.activation_parameters)
-        assert self.first_scale is not None and self.hidden_scale is not None and self.coordinate_nodes is not None
+        assert self.hidden_scale is not None and self.coordinate_nodes is not None
         if self.activation != BKAN:
+            assert self.first_scale is not None
             return CoordinateMLP(
                 in_features, out_features, self.activation, self.num_layers, self.width, parameters=parameters,
                 learn_parameters=self.learn_parameters, init=self.init, coordinates=coordinates, kernels=self.kernels,

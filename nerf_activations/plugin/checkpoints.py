@@ -40,18 +40,19 @@ def header(config: ActivationModelConfig) -> dict[str, Any]:
     """All that gives the weights their meaning."""
     names = ["activation", "head_activation", "activation_parameters", "learn_parameters", "num_layers", "layer_width"]
     names += ["feature_width", "head_width", "head_layers", "encoding", "sampler"]
-    names += ["num_frequencies", "direction_frequencies"] * (config.encoding != "none")
+    names += ["num_frequencies", "direction_frequencies"] * config.encoded
     names += ["grid_resolution"] * (config.sampler == "occupancy")
     names += ["hash_log2_size"] * (config.encoding == "hash")
     names += ["hash_implementation"] * (config.encoding == "hash" or config.sampler == "proposal")
     names += ["basis", "knots", "num_nodes", "coordinate_nodes"] * (BKAN in (config.activation, config.head_activation))
     # A user's file may move, so its folder is left out; the formula's values tell whether it is the same.
     flags = {name: re.sub(r".*[/\\]", "", str(getattr(config, name))) for name in names}
+    measured = "num_frequencies", "grid_resolution", "first_scale", *LATER_SETTINGS
     return {
         "version": FORMAT_VERSION,
         "flags": flags,
         "formulas": torch.stack([_probe(get_activation(each.formula_source)) for each in (config, config.head)]),
-        "measured": {name: getattr(config, name) for name in ("num_frequencies", "grid_resolution", *LATER_SETTINGS)},
+        "measured": {name: getattr(config, name) for name in measured},
     }
 
 
@@ -81,6 +82,7 @@ def adopt_measured(state: dict[str, Any], config: ActivationModelConfig) -> None
     """Take from a checkpoint the settings that its run measured on the data, unless the user gave them."""
     for name, value in _checked(state.get("pipeline", {}).get(HEADER))["measured"].items():
         config.fill(name, value, 0)
+    config.fill_first_scale(config.encoded)  # where a checkpoint lacks it, it did not follow the data
 
 
 def saved_steps(folder: Path) -> list[int]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nerf_activations.errors import UserError
+from nerf_activations.networks.activations import get_activation
 from nerf_activations.networks.settings import BKAN
 from nerf_activations.plugin.datamanager import SceneDataManager
 from nerf_activations.plugin.rays import is_pinhole, lenses
@@ -77,6 +78,9 @@ def measure(config: ActivationModelConfig, data: SceneDataManager) -> Scene:
     finest = 256 if silhouettes and torch.device(data.device).type == "cuda" else 128
     config.fill("grid_resolution", min(max(round(0.55 * pixels), 32), finest), 4)
     config.fill("num_frequencies", min(max(round(math.log2(pixels) - 1.25), 3), 10), 0)
+    # A steeper start gains nothing in contracted space, and waves that are too fast lose much.
+    power = 0 if config.sampler == "proposal" else 0.5 if get_activation(config.formula_source).is_wave else 1
+    config.fill_first_scale(config.encoded, min(pixels / 200, 4) ** power)
     config.fill("direction_noise", 2 / math.sqrt(len(poses)), 0)
     # In larger images the field is blurrier than a pixel anyway.
     config.fill("pixel_rays", subpixels.RAYS if config.sampler == "occupancy" and pixels <= 400 else 1, 1)

@@ -48,7 +48,7 @@ class FieldSettings(NetworkSettings):
     def resolve_field(self) -> None:
         """As `resolve`, for all but those that follow the data or a checkpoint."""
         check_choice("encoding", self.encoding, get_args(Encoding))
-        self.resolve(encoded=self.encoding != "none")
+        self.resolve(self.encoded)
         self.head_activation = checked_source(self.head_activation or self.activation)
         get_activation(self.head.formula_source)
         self.fill("feature_width", 16 if self.activation == BKAN else max(16, self.width // 4), 1, MAX_WIDTH)
@@ -57,6 +57,10 @@ class FieldSettings(NetworkSettings):
         for name, limits in {"num_frequencies": (0, 16), "head_layers": (1, 3), "direction_noise": (0, 10)}.items():
             if getattr(self, name) is not None:
                 self.fill(name, None, *limits)
+
+    @property
+    def encoded(self) -> bool:
+        return self.encoding != "none"
 
     @property
     def head(self) -> NetworkSettings:
@@ -93,8 +97,7 @@ class RadianceField(nn.Module):
     ) -> None:
         super().__init__()
         assert settings.feature_width is not None and settings.num_frequencies is not None
-        self.precision = settings.precision
-        encoded = settings.encoding != "none"
+        self.precision, encoded = settings.precision, settings.encoded
         self.encode_position = hash_grid or FrequencyEncoding(3, settings.num_frequencies * encoded, settings.kernels)
         self.encode_direction = FrequencyEncoding(3, settings.direction_frequencies * encoded, settings.kernels)
         inputs = getattr(self.encode_position, "out_features")  # noqa: B009
